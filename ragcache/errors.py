@@ -18,3 +18,11 @@ class UnfusableModelError(InputError):
 
 class BackendError(RagCacheError):
     """A service that ragcache depends on is unreachable, refuses the request, or is not the one expected."""
+
+
+class LockedError(InputError):
+    """The knowledge base's folder is open elsewhere. A folder has one owner at a time."""
+
+
+class StorageError(RagCacheError):
+    """The knowledge base's folder cannot be read or written, as when its disk is full."""
