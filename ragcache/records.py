@@ -49,6 +49,6 @@ class Answer:
 
     text: str
     usage: Usage
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "cancelled"]
     sources: list[Hit] = field(default_factory=list)
     prompt: list[Segment] = field(default_factory=list, repr=False)

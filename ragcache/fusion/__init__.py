@@ -1,0 +1,1 @@
+"""Fusion: place stored KV, choose the tokens to repair, recompute them. Tensors in, tensors out."""

@@ -1,0 +1,1 @@
+"""From messages to tokens and spans: the chat template, recognising stored chunks, aligning them."""

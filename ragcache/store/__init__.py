@@ -1,0 +1,1 @@
+"""Stored KV: keys, the entry format and the tiers that hold entries."""

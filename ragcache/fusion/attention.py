@@ -1,0 +1,59 @@
+"""Causal attention for rows that stand at scattered positions."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+TILE_ROWS = {"cpu": 64, "cuda": 1024}
+
+
+class CausalAttention:
+    """Row i attends to the keys up to `positions[i]`, which must ascend. Made once for a pass, called per layer.
+
+    Rows go in tiles, and a tile never reads the keys past its last position.
+    """
+
+    def __init__(self, positions: Tensor, dtype: torch.dtype) -> None:
+        self.end = int(positions[-1]) + 1
+        self._size = TILE_ROWS.get(positions.device.type, TILE_ROWS["cpu"])
+        self._whole = len(positions) == self.end
+        # Only the stretch that a tile spans is kept of its mask, so the masks together grow linearly.
+        self._masks: list[tuple[int, Tensor]] = []
+        if not self._whole:
+            for tile in positions.split(self._size):
+                first, last = int(tile[0]), int(tile[-1])
+                hidden = torch.arange(first, last + 1, device=tile.device) > tile[:, None]
+                self._masks.append((first, torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)))
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        if self._whole:
+            return _attend(queries, keys[:, : self.end], values[:, : self.end], scale, causal=True)
+        parts = []
+        for tile, (first, mask) in zip(queries.split(self._size, 1), self._masks, strict=True):
+            end = first + mask.shape[1]
+            parts.append(_attend(tile, keys[:, :end], values[:, :end], scale, pad(mask, (first, 0))).transpose(0, 1))
+        return torch.cat(parts).transpose(0, 1)  # token-major in memory, as the output projection wants it
+
+
+def attend_to_all(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """Attention with no mask. Query heads that share a KV head run as rows of one, so the KV is read once."""
+    return _attend(queries.reshape(len(keys), -1, queries.shape[-1]), keys, values, scale).reshape(queries.shape)
+
+
+def last_rows_weights(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+    """Attention weights [heads, rows, keys], in float32, of rows whose own keys are the last of `keys`."""
+    heads, rows, dim = queries.shape
+    logits = (queries.reshape(len(keys), -1, dim) @ keys.mT).view(heads, rows, -1).float().mul_(scale)
+    logits[..., -rows:] += logits.new_full((rows, rows), -torch.inf).triu_(1)
+    return logits.softmax(-1)
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None = None, causal: bool = False
+) -> Tensor:
+    if mask is not None and queries.is_cuda:  # CUDA's masked kernel has no grouped heads
+        keys, values = (part.repeat_interleave(len(queries) // len(part), 0) for part in (keys, values))
+    grouped = len(keys) != len(queries)
+    return scaled_dot_product_attention(
+        queries[None], keys[None], values[None], mask, is_causal=causal, scale=scale, enable_gqa=grouped
+    )[0]

@@ -1,0 +1,50 @@
+"""The probe: runs the question over the placed KV to see where it looks."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from ragcache.fusion.attention import CausalAttention, last_rows_weights
+from ragcache.fusion.context import Context
+from ragcache.fusion.protocol import Projections
+
+MAX_LEAD_ROWS = 64
+"""An uncached opening up to this long rides along with the question. A longer one is cheaper to compute once."""
+
+
+def question_attention(
+    context: Context, question: Sequence[int], layers: Collection[int], *, anchors: bool = False
+) -> Tensor:
+    """The attention that each placed token gets at `layers`, in order: [layers, placed], the mean of heads and rows.
+
+    The question runs after the last piece, wherever the prompt has it. It sees the prompt's opening and the pieces,
+    but not the text between them. With `anchors`, the layers that are not scored show it only the anchors.
+    """
+    model = context.model
+    if context.pieces[0].start - context.prefix > MAX_LEAD_ROWS:
+        context.extend_prefix()
+    lead = context.fresh[: context.pieces[0].start - context.prefix]
+    asked = torch.arange(len(question), device=model.device)
+    start = max(context.pieces[-1].end, len(context.tokens) - len(question))
+    opening, scores = context.pieces[0].start, []
+
+    def attend(new: Projections) -> Tensor | None:
+        scored = new.layer in layers
+        stored = context.anchors(new.layer) if anchors and not scored else context.place(new.layer)
+        exact = context.cache.read(new.layer, context.prefix)
+        keys, values = (
+            torch.cat([before, own[:, : len(lead)], placed, own[:, len(lead) :]], 1)
+            for before, placed, own in zip(exact, stored, (new.keys, new.values), strict=True)
+        )
+        if scored:
+            weights = last_rows_weights(new.queries[:, len(lead) :], keys, new.scale)
+            scores.append(weights.mean((0, 1))[opening : -len(question)])
+            if len(scores) == len(layers):
+                return None
+        rows = torch.cat([lead, asked + keys.shape[1] - len(question)])
+        return CausalAttention(rows, model.dtype)(new.queries, keys, values, new.scale)
+
+    tokens = torch.cat([context.tokens[lead], torch.tensor(question, device=model.device)])
+    model.run(tokens, torch.cat([lead, (asked + start).clamp_(max=model.window - 1)]), attend)
+    return model.all_ranks(torch.stack(scores)[None]).mean(0)

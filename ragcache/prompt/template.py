@@ -1,0 +1,78 @@
+"""Renders messages through a chat template, and tracks which spellings of control tokens the messages supplied."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from ragcache.errors import InputError
+from ragcache.fusion.plan import Framing
+from ragcache.options import Message, clean_text
+from ragcache.prompt.tokens import Tokeniser
+
+LEAD_IN = "Read the passages below.\n\nThe passages come from a collection of documents. They cover many subjects.\n\n"
+"""Stands before every chunk while its KV is computed, and so is part of every key."""
+
+ANCHOR_INSTRUCTION = "\n\nRepeat the passage above:"
+
+
+class Rendered(NamedTuple):
+    text: str
+    plain: list[tuple[int, int]]
+    """Character ranges that spell a control token, but came from a message."""
+
+
+def render(
+    tokeniser: Tokeniser, messages: Sequence[Message], template: str | None, tools: Sequence[Any] | None = None
+) -> Rendered:
+    """A final assistant message is continued; otherwise a new one is opened."""
+    if not (template or tokeniser.tokenizer.chat_template):
+        raise InputError("The model has no chat template. Pass chat_template=, or use `complete` with a raw prompt.")
+    mark = secrets.token_hex(16)
+
+    def hide(value: Any) -> Any:
+        if isinstance(value, str):
+            return tokeniser.control_pattern.sub(lambda found: f"{mark}{found[0].encode().hex()}z", value)
+        if isinstance(value, Mapping):
+            return {hide(name): hide(item) for name, item in value.items()}
+        return [hide(item) for item in value] if isinstance(value, list | tuple) else value
+
+    continued = messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+    try:
+        hidden = tokeniser.tokenizer.apply_chat_template(
+            hide(messages),
+            tools=hide(tools),
+            chat_template=template,
+            tokenize=False,
+            add_generation_prompt=not continued,
+            continue_final_message=continued,
+        )
+    except (TemplateError, TypeError, ValueError) as error:
+        raise InputError(f"The chat template refused these messages: {str(error).splitlines()[0]}") from error
+
+    parts, plain, length = [], [], 0
+    for index, part in enumerate(re.split(f"{mark}([0-9a-f]+)z", hidden)):
+        if index % 2:
+            part = bytes.fromhex(part).decode()
+            plain.append((length, length + len(part)))
+        parts.append(part)
+        length += len(part)
+    return Rendered(clean_text("".join(parts)), plain)
+
+
+def framing(tokeniser: Tokeniser) -> Framing:
+    """The lead-in opens a user's turn in the model's own template, whatever template the prompts use."""
+    tokenizer = tokeniser.tokenizer
+    if tokenizer.chat_template:
+        text = tokenizer.apply_chat_template(
+            [{"role": "user", "content": f"{LEAD_IN}\0"}],
+            tokenize=False,
+            strftime_now=datetime(2025, 1, 1).strftime,  # some templates print the date; keys must not change daily
+        )
+        lead_in = tokeniser.prompt(text.partition("\0")[0]).ids
+    else:
+        lead_in = tokeniser.document_opening + tokeniser.plain(LEAD_IN).ids
+    return Framing(tuple(lead_in), tuple(tokeniser.plain(ANCHOR_INSTRUCTION).ids))
