@@ -1,0 +1,1 @@
+"""Where the language model runs: in this process, or on an SGLang server."""

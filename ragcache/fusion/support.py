@@ -27,7 +27,13 @@ def why_unfusable(config: Any) -> str | None:
     return None
 
 
-def sliding_window(config: Any) -> int | None:
-    """The sliding window, if any layer has one."""
-    kinds = getattr(config, "layer_types", None)
-    return getattr(config, "sliding_window", None) if not kinds or "sliding_attention" in kinds else None
+def layer_windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window, or None where it attends to everything."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [getattr(config, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds]
+
+
+def kv_shape(config: Any) -> tuple[int, int, int]:
+    """Layers, KV heads and the size of a head."""
+    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return config.num_hidden_layers, config.num_key_value_heads, dim

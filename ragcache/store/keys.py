@@ -63,6 +63,11 @@ def setup_id(folder: Path) -> str:
     return digest(*(_file_hash(path) for path in (folder / "config.json", folder / "tokenizer.json") if path.exists()))
 
 
+def fingerprint(folder: Path, weights: str, dtype: object, *overrides: object) -> str:
+    """Identifies all that decides a token's KV. `overrides` are an engine's departures from the checkpoint."""
+    return digest(weights, setup_id(folder), str(dtype), *overrides)
+
+
 def _file_hash(path: Path) -> str:
     blob = path.resolve()
     if blob.parent.name == "blobs" and _SHA256.fullmatch(blob.name):  # the hub's cache names large files by hash

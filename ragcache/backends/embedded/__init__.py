@@ -1,0 +1,1 @@
+"""The embedded backend: transformers' own model classes, in this process."""

@@ -1,0 +1,102 @@
+"""The embedded backend's face: one thread that owns the model, and a queue in front of it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Generator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ragcache.backends.base import Identity, Request
+from ragcache.backends.embedded.prefixes import PrefixCache
+from ragcache.fusion.plan import Framing, Reuse
+from ragcache.lazy import once
+from ragcache.settings import DEFAULT_MODEL, EngineSettings
+from ragcache.store.keys import Key, fingerprint
+from ragcache.store.tiers import Store
+
+if TYPE_CHECKING:
+    from ragcache.backends.embedded.runner import Runner
+    from ragcache.checkpoint import Checkpoint
+
+PREFIX_SHARE = 0.25
+"""The part of the memory budget that goes to exact prefixes."""
+
+
+class EmbeddedBackend:
+    """Each part is loaded when it is first needed, so that listing and erasing never import torch."""
+
+    def __init__(self, folder: Path, tenant: str, settings: EngineSettings) -> None:
+        self._folder, self._tenant, self._settings = folder, tenant, settings
+        self.executor: Executor = ThreadPoolExecutor(1, "ragcache-model")
+        self._prefixes = PrefixCache(int(settings.memory_budget * PREFIX_SHARE))
+
+    @once
+    def checkpoint(self) -> Checkpoint:
+        from ragcache.checkpoint import Checkpoint
+
+        return Checkpoint(self._settings.model or DEFAULT_MODEL)
+
+    @once
+    def identity(self) -> Identity:
+        from ragcache.backends.embedded.hardware import choose_hardware
+
+        checkpoint = self.checkpoint
+        device, dtype = choose_hardware(self._settings)
+        return Identity(
+            weights=checkpoint.weights_id,
+            fingerprint=fingerprint(checkpoint.folder, checkpoint.weights_id, dtype),
+            number_bytes=dtype.itemsize,
+            window=checkpoint.window,
+            batch_tokens=1024 if device.type == "cpu" else 8192,
+        )
+
+    @once
+    def store(self) -> Store:
+        memory = self._settings.memory_budget - self._prefixes.budget
+        return Store(self._folder / "kv", memory, self._settings.disk_budget)
+
+    @once
+    def runner(self) -> Runner:
+        from ragcache.backends.embedded.hardware import choose_hardware
+        from ragcache.backends.embedded.runner import Runner
+
+        return Runner(self.checkpoint, *choose_hardware(self._settings), self.store, self._prefixes)
+
+    def warm_up(self) -> None:
+        self.executor.submit(lambda: self.runner).result()
+
+    def lacking(self, keys: Sequence[Key]) -> list[Key]:
+        return [key for key in keys if key not in self.store]
+
+    def encode(self, framing: Framing, chunks: Mapping[str, Sequence[int]]) -> None:
+        entries = self.executor.submit(lambda: self.runner.encode(framing, list(chunks.values()))).result()
+        for span, entry in zip(chunks, entries, strict=True):
+            key = Key.derive(self.identity.fingerprint, self._tenant, span, framing.lead_in, entry.tokens)
+            self.store.put(key, entry)
+
+    def generate(self, request: Request, cancelled: threading.Event) -> Generator[Reuse | int, None, None]:
+        return self.runner.generate(request, cancelled)
+
+    def held(self) -> dict[str, int]:
+        return self.store.held(self._tenant)
+
+    def drop(self, spans: Collection[str]) -> None:
+        self._prefixes.clear()
+        self.store.drop(self._tenant, spans)
+        if once.done(self, "runner"):
+            self.runner.release()
+
+    def room(self) -> int:
+        return self.store.disk.room()
+
+    def figures(self) -> dict[str, dict[str, int]]:
+        return self.store.figures()
+
+    def close(self) -> None:
+        self.executor.shutdown()
+        self._prefixes.clear()
+        vars(self).pop("runner", None)
+        if once.done(self, "store"):
+            self.store.close()

@@ -1,0 +1,52 @@
+"""Which device and dtype the model runs in, and the weight layout that suits them."""
+
+import torch
+from torch import Tensor, nn
+
+from ragcache.errors import InputError
+from ragcache.settings import EngineSettings
+
+
+def choose_hardware(settings: EngineSettings) -> tuple[torch.device, torch.dtype]:
+    """`auto` is the fastest dtype that the device runs natively. Emulated bfloat16 is slower than float32."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    devices = [*(["cuda", *gpus] if gpus else []), "cpu"]
+    if settings.device not in ("auto", *devices):
+        raise InputError(f"There is no device {settings.device!r} here. Use one of auto, {', '.join(devices)}.")
+    device = torch.device(devices[0] if settings.device == "auto" else settings.device)
+    if settings.dtype != "auto":
+        return device, getattr(torch, settings.dtype)
+    if device.type == "cuda":
+        return device, torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    return device, torch.bfloat16 if _has_bfloat16() else torch.float32
+
+
+def _has_bfloat16() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+
+
+def pack_weights(decoder: nn.Module, dtype: torch.dtype) -> None:
+    """On an x86 CPU, stores each linear layer in oneDNN's own layout, into which every call would otherwise copy it.
+
+    That copy is a third of the cost of a pass over a few dozen tokens. Packed layers have no gradients.
+    """
+    native = dtype == torch.float32 or (dtype == torch.bfloat16 and _has_bfloat16())
+    if not (native and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+        return
+    for parent in list(decoder.modules()):
+        for name, child in parent.named_children():
+            if type(child) is nn.Linear and child.weight.is_cpu:
+                setattr(parent, name, _PackedLinear(child))
+
+
+class _PackedLinear(nn.Module):
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 256)
+        self._bias = None if linear.bias is None else linear.bias.detach()
+        linear.weight = nn.Parameter(torch.empty(0))  # frees the plain layout before the next layer is packed
+
+    def forward(self, rows: Tensor) -> Tensor:
+        output: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, self._weight, self._bias, "none", [], "")
+        return output

@@ -1,0 +1,95 @@
+"""A transformers model as fusion's `Model`, driven through transformers' attention interface."""
+
+import threading
+from concurrent.futures import CancelledError
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from ragcache.checkpoint import Checkpoint
+from ragcache.fusion.protocol import Attend, Projections
+from ragcache.fusion.rotation import Rotation
+
+ATTENTION = "ragcache"
+
+
+class _PassEnded(Exception):
+    pass
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    output = attend(Projections(module.layer_idx, query[0], key[0], value[0], scaling))
+    if output is None:
+        raise _PassEnded
+    return output.transpose(0, 1)[None], None
+
+
+AttentionInterface.register(ATTENTION, _attention)  # with no mask function of the same name, no mask is built
+
+
+def load_network(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
+    """The stock transformers model."""
+    _ = checkpoint.weights_id  # downloads them
+    network: Any = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=dtype, trust_remote_code=False)
+    return network.to(device).requires_grad_(False)
+
+
+class TransformersModel:
+    """Only for a model that can be fused. Leaves `network` fit for stock use between passes."""
+
+    heads = slice(None)
+
+    def __init__(self, network: Any) -> None:
+        self._network, self._decoder = network, network.model
+        self.layers: int = network.config.num_hidden_layers
+        self.window: int = network.config.max_position_embeddings
+        self.device: torch.device = network.device
+        self.dtype: torch.dtype = network.dtype
+        self.cancelled = threading.Event()
+        """Set by another thread, it ends the pass at the next layer with `CancelledError`."""
+
+    def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
+        # The last layer's MLP gets the last row alone. Its result broadcasts over the others, which nobody reads.
+        with self._decoder.layers[-1].mlp.register_forward_pre_hook(_last_row):
+            hidden = self.run_all(tokens, positions, attend)
+        return None if hidden is None else hidden[-1:]
+
+    def run_all(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
+        """Like `run`, but returns every row's final hidden state."""
+
+        def attend_unless_cancelled(new: Projections) -> Tensor | None:
+            if self.cancelled.is_set():
+                raise CancelledError
+            return attend(new)
+
+        config = self._network.config
+        stock, config._attn_implementation = config._attn_implementation, ATTENTION
+        try:
+            output = self._decoder(
+                input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend_unless_cancelled
+            )
+        except _PassEnded:
+            return None
+        finally:
+            config._attn_implementation = stock
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._network.lm_head(hidden).float() / getattr(self._network.config, "logits_scaling", 1)
+        return logits
+
+    def rotation(self, positions: Tensor) -> Rotation:
+        tables = self._decoder.rotary_emb(torch.empty(0, dtype=self.dtype, device=self.device), positions[None])
+        return Rotation(*(table[0, :, : table.shape[-1] // 2].to(self.dtype).contiguous() for table in tables))
+
+    def all_ranks(self, part: Tensor) -> Tensor:
+        return part
+
+
+def _last_row(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
+    return (arguments[0][:, -1:],)

@@ -1,0 +1,114 @@
+"""Runs requests on the model, one at a time."""
+
+import threading
+from collections.abc import Generator, Sequence
+
+import torch
+
+from ragcache.backends.base import Request
+from ragcache.backends.embedded.decoding import Decoding, StockDecoding, Workspace, WorkspaceDecoding
+from ragcache.backends.embedded.hardware import pack_weights
+from ragcache.backends.embedded.model import TransformersModel, load_network
+from ragcache.backends.embedded.prefixes import PrefixCache
+from ragcache.backends.embedded.sampling import Sampler
+from ragcache.checkpoint import Checkpoint
+from ragcache.fusion.context import Context, usable_pieces
+from ragcache.fusion.encode import Encoder
+from ragcache.fusion.fuse import fuse
+from ragcache.fusion.plan import Framing, Reuse
+from ragcache.fusion.support import kv_shape, layer_windows
+from ragcache.store.entry import DamagedEntryError, Entry
+from ragcache.store.tiers import Store
+
+CAPACITY_STEP = 1024
+
+
+class Runner:
+    """All methods but `release` belong to the model's thread."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, store: Store, prefixes: PrefixCache
+    ) -> None:
+        self._checkpoint, self._store, self._prefixes = checkpoint, store, prefixes
+        self._network = load_network(checkpoint, device, dtype)
+        self._workspace: Workspace | None = None
+        self._encoder: Encoder | None = None
+        if not checkpoint.unfusable:
+            pack_weights(self._network.model, dtype)
+            self.model = TransformersModel(self._network)
+
+    @torch.inference_mode()
+    def encode(self, framing: Framing, chunks: Sequence[Sequence[int]]) -> list[Entry]:
+        self.model.cancelled = threading.Event()
+        if self._encoder is None or self._encoder.framing != framing:
+            self._encoder = Encoder(self.model, framing)
+        return [entry.to("cpu") for entry in self._encoder.encode(chunks)]
+
+    @torch.inference_mode()
+    def generate(self, request: Request, cancelled: threading.Event) -> Generator[Reuse | int, None, None]:
+        tokens, options, epoch = list(request.tokens), request.options, self._prefixes.epoch
+        decoding: Decoding
+        if self._checkpoint.unfusable or len(tokens) > (self._checkpoint.sliding_window or len(tokens)):
+            workspace, decoding, reuse = None, StockDecoding(self._network, tokens), Reuse()
+        else:
+            self.model.cancelled = cancelled
+            workspace = self._reserve(len(tokens) + options.max_tokens)
+            decoding, reuse = self._prefill(request, workspace)
+        sample, logits = Sampler(options, self._network.device), decoding.first
+        try:
+            yield reuse
+            for remaining in reversed(range(options.max_tokens)):
+                token = sample(logits)
+                yield token
+                if not remaining or token in self._checkpoint.end_tokens:
+                    break
+                logits = decoding.step(token)
+                tokens.append(token)
+        finally:
+            if workspace and options.prefix_cache:
+                exact = reuse.placed[0][0] if reuse.placed else len(tokens)
+                self._prefixes.add(tokens[:exact], workspace.kv, epoch)
+            if request.inspect:
+                request.inspect(decoding)
+            if epoch != self._prefixes.epoch:
+                self.release()
+
+    def release(self) -> None:
+        """Lets go of the last request's KV. A running request keeps its own reference."""
+        self._workspace = None
+
+    def _prefill(self, request: Request, workspace: Workspace) -> tuple[Decoding, Reuse]:
+        tokens, plan = request.tokens, request.plan
+        exact = self._prefixes.longest(tokens[:-1]) if request.options.prefix_cache else None
+        prefix = 0 if exact is None else exact.shape[3]
+        if exact is not None:
+            workspace.kv[:, :, :, :prefix] = exact
+        spans = plan.spans if plan else ()
+        sources = self._store.open([span.key for span in spans], plan.recipe.layers if plan else ())
+        while True:
+            pieces, missing = usable_pieces(tokens, spans, sources, prefix)
+            context = Context(self.model, workspace, tokens, prefix, pieces)
+            try:
+                if plan and pieces:
+                    chosen, hidden = fuse(context, plan, output=True)
+                else:
+                    chosen, hidden = context.placed, context.compute(context.fresh, output=True)
+                break
+            except DamagedEntryError as error:  # found half-way through the layers: start again without it
+                del sources[error.key]
+                self._store.discard(error.key)
+        assert hidden is not None
+        windows = layer_windows(self._checkpoint.config)
+        reuse = Reuse(prefix, [(piece.start, piece.end) for piece in pieces], chosen.tolist(), missing)
+        return WorkspaceDecoding(self.model, workspace, len(tokens), hidden, windows), reuse
+
+    def _reserve(self, length: int) -> Workspace:
+        """The buffer is kept between requests: touching fresh memory costs as much as placing the KV."""
+        workspace = self._workspace
+        if workspace is None or workspace.kv.shape[3] < length:
+            workspace = self._workspace = None
+            layers, heads, dim = kv_shape(self._checkpoint.config)
+            shape = (2, layers, heads, length + -length % CAPACITY_STEP, dim)
+            kv = torch.empty(shape, dtype=self.model.dtype, device=self.model.device)
+            workspace = self._workspace = Workspace(kv)
+        return workspace

@@ -1,0 +1,35 @@
+import itertools
+import os
+
+import pytest
+from hypothesis import settings
+
+from ragcache.engine import Engine
+from ragcache.settings import EngineSettings
+from tests.support import save_tiny_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("RAGCACHE_") and not name.startswith("RAGCACHE_TEST_")]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture
+def make_engine(tmp_path, tiny_model):
+    """Opens engines on the tiny model, in float32, and closes them after the test."""
+    engines, numbers = [], itertools.count()
+
+    def make(folder=None, tenant="tenant", **overrides):
+        settings = EngineSettings(**{"model": tiny_model, "dtype": "float32"} | overrides)
+        engines.append(Engine(folder or tmp_path / f"kb{next(numbers)}", tenant, settings))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        engine.close()
