@@ -46,8 +46,8 @@ class Engine:
     """Thread-safe. Constructing it loads nothing, and `held`, `drop` and `room` load no model."""
 
     def __init__(self, folder: Path, tenant: str, settings: EngineSettings) -> None:
-        self.folder = folder
-        self._tenant, self._settings = digest(tenant), settings
+        self.folder, self.settings = folder, settings
+        self._tenant = digest(tenant)
         self.backend = _open_backend(folder, self._tenant, settings)
 
     @property
@@ -62,7 +62,7 @@ class Engine:
     def prompts(self) -> PromptBuilder:
         checkpoint, window = self.backend.checkpoint, self.backend.identity.window
         reach = min(window, checkpoint.sliding_window or window)
-        return PromptBuilder(checkpoint.tokeniser, self._settings.chat_template, window, reach)
+        return PromptBuilder(checkpoint.tokeniser, self.settings.chat_template, window, reach)
 
     @once
     def calibrated(self) -> Recipe | None:

@@ -8,7 +8,9 @@ from ragcache.stream import Emit
 class Reply:
     """Emits only text that is final: no half of a character, and nothing that may yet begin a stop string."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], before: Sequence[int], stop: Sequence[str], emit: Emit) -> None:
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], before: Sequence[int], stop: Sequence[str], emit: Emit
+    ) -> None:
         self._decode, self._stop, self._emit = decode, stop, emit
         # A token's text depends on what precedes it, so each is decoded behind the ones settled last.
         self._window = list(before[-4:])

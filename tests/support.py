@@ -12,10 +12,7 @@ from ragcache.prompt.recognise import Recogniser
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-WORDS = (
-    "harbour lantern copper tide ledger orchard signal winter engine market pilot granite river violet "
-    "archive kettle meadow compass furnace ribbon seven north quiet borrowed under beside carries holds"
-).split()
+WORDS = ["harbour", "lantern", "copper", "tide", "ledger", "orchard", "signal", "winter", "engine", "market", "pilot", "granite", "river", "violet", "archive", "kettle", "meadow", "compass", "furnace", "ribbon", "seven", "north", "quiet", "borrowed", "under", "beside", "carries", "holds"]
 
 
 def passage(seed, words=40):
@@ -49,7 +46,9 @@ def save_tiny_model(folder, kind="llama", seed=0, **overrides):
 def run(engine, prompt, stored=(), recipe=None, inspect=None, **options):
     """Starts a generation in which the texts in `stored` are recognised."""
     options = Options.parse({"max_tokens": 4} | options)
-    return engine.stream(prompt, options, Recogniser(stored), started=time.perf_counter(), recipe=recipe, inspect=inspect)
+    return engine.stream(
+        prompt, options, Recogniser(stored), started=time.perf_counter(), recipe=recipe, inspect=inspect
+    )
 
 
 CONTINUATION = [300, 4000, 57, 812]

@@ -1,0 +1,1 @@
+"""Measuring quality and speed, and fitting a model's profile."""

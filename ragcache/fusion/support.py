@@ -3,7 +3,7 @@
 from typing import Any
 
 ARCHITECTURES = frozenset(
-    {"gemma", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "stablelm"}
+    {"gemma", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe"}
 )
 """Each is compared with transformers in the tests."""
 

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -65,14 +66,15 @@ def render(
 
 def framing(tokeniser: Tokeniser) -> Framing:
     """The lead-in opens a user's turn in the model's own template, whatever template the prompts use."""
-    tokenizer = tokeniser.tokenizer
-    if tokenizer.chat_template:
-        text = tokenizer.apply_chat_template(
+    text, opening = LEAD_IN, tokeniser.document_opening
+    if tokeniser.tokenizer.chat_template:
+        turn = tokeniser.tokenizer.apply_chat_template(
             [{"role": "user", "content": f"{LEAD_IN}\0"}],
             tokenize=False,
             strftime_now=datetime(2025, 1, 1).strftime,  # some templates print the date; keys must not change daily
         )
-        lead_in = tokeniser.prompt(text.partition("\0")[0]).ids
-    else:
-        lead_in = tokeniser.document_opening + tokeniser.plain(LEAD_IN).ids
+        text, opening = turn.partition("\0")[0], []
+    # Followed by a word, as it will be: white space at the very end of a text is tokenised differently.
+    ids, starts = tokeniser.prompt(f"{text}The")
+    lead_in = opening + ids[: bisect_left(starts, len(text))]
     return Framing(tuple(lead_in), tuple(tokeniser.plain(ANCHOR_INSTRUCTION).ids))

@@ -40,7 +40,10 @@ MODELS |= {kind: (kind, {}) for kind in sorted(ARCHITECTURES - MODELS.keys())}
 
 
 def reference(model):
-    network, tokenizer = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), AutoTokenizer.from_pretrained(model)
+    network, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(model),
+    )
     return lambda messages: reference_logits(network, tokenizer, messages)
 
 
@@ -140,7 +143,11 @@ def test_a_real_model(make_engine):
 
 def test_a_sliding_window_is_kept_while_decoding_and_refused_in_the_prompt(make_engine, tmp_path):
     fitting, long = rag_messages("Which one?", [A, B]), rag_messages("Which one?", [A, B, C])
-    length = len(make_engine().prompts.tokeniser.tokenizer.apply_chat_template(fitting, add_generation_prompt=True, return_dict=False))
+    length = len(
+        make_engine().prompts.tokeniser.tokenizer.apply_chat_template(
+            fitting, add_generation_prompt=True, return_dict=False
+        )
+    )
     model = save_tiny_model(tmp_path / "model", "mistral", sliding_window=length)
     engine, expected = make_engine(model=model), reference(model)
     engine.compute(STORED)

@@ -78,7 +78,7 @@ class StockDecoding:
     """transformers' own forward pass and cache, for what cannot be fused."""
 
     def __init__(self, network: Any, prompt: list[int]) -> None:
-        self._network, self._prompt = network, prompt
+        self._network, self._prompt = network, list(prompt)
         self._state: dict[str, Any] = {}
         self.first = self._extend(prompt)[0]
 
@@ -93,6 +93,7 @@ class StockDecoding:
         ids = torch.tensor([tokens], device=self._network.device)
         output = self._network(input_ids=ids, use_cache=True, logits_to_keep=keep, **self._state)
         # A model takes its cache back under the name that it returned it by, which differs between models.
-        self._state = {name: output[name] for name in ("cache", "past_key_values", "cache_params") if name in output}
+        name = next(name for name in ("cache", "past_key_values", "cache_params") if name in output)
+        self._state = {name: output[name]}
         logits: Tensor = output.logits[0, -keep:].float()
         return logits

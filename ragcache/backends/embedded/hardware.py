@@ -32,7 +32,9 @@ def pack_weights(decoder: nn.Module, dtype: torch.dtype) -> None:
     That copy is a third of the cost of a pass over a few dozen tokens. Packed layers have no gradients.
     """
     native = dtype == torch.float32 or (dtype == torch.bfloat16 and _has_bfloat16())
-    if not (native and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+    if not (
+        native and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    ):
         return
     for parent in list(decoder.modules()):
         for name, child in parent.named_children():

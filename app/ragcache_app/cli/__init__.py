@@ -1,0 +1,39 @@
+"""The `ragcache` command. Commands import what is heavy when they run, so that `--help` is quick."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from ragcache.errors import RagCacheError
+from ragcache_app.cli import ask, documents, measure
+from ragcache_app.cli.common import exit_status, say
+
+app = typer.Typer(
+    help="RAG that answers sooner: each chunk's KV cache is computed at ingest and fused at query time.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(documents.ingest)
+app.command()(documents.follow)
+app.command()(documents.search)
+app.command()(documents.remove)
+app.command()(documents.status)
+app.command()(ask.ask)
+app.command()(ask.demo)
+app.command()(measure.bench)
+
+
+def main() -> None:
+    """Exit status: 0 done, 1 some input or service failed, 2 wrong use."""
+    logging.basicConfig(format="%(message)s")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app()
+    except RagCacheError as error:
+        say(f"Error: {' '.join(str(error).split())}")
+        sys.exit(exit_status(error))

@@ -1,0 +1,97 @@
+"""Answers one question in one way, and measures it against full prefill."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ragcache.backends.embedded.decoding import Decoding, StockDecoding
+from ragcache.backends.embedded.model import load_network
+from ragcache.calibration.templates import ANSWER_END, ANSWER_TOKENS
+from ragcache.engine import Engine
+from ragcache.fusion.plan import Recipe
+from ragcache.options import Message, Options
+from ragcache.prompt.recognise import Recogniser
+from ragcache.reply import Reply
+
+
+@dataclass(frozen=True)
+class Trial:
+    text: str
+    ttft_ms: float
+    prompt_tokens: int
+    recomputed_tokens: int
+    reused_tokens: int
+    decode_steps: int
+    decode_ms: float
+    kl: float | None
+    """From full prefill's distribution, for each token of full prefill's answer. SGLang gives none."""
+
+
+class Teacher(NamedTuple):
+    """Full prefill's answer, and the log-probabilities [tokens, vocabulary] from which each token was picked."""
+
+    tokens: list[int]
+    log_probs: Tensor
+
+    def divergence(self, decoding: Decoding) -> float:
+        theirs = decoding.forced(self.tokens).log_softmax(-1)
+        return float((self.log_probs.exp() * (self.log_probs - theirs)).sum(-1).mean())
+
+
+def run_engine(
+    engine: Engine,
+    messages: Sequence[Message],
+    passages: Sequence[str],
+    teacher: Teacher | None,
+    recipe: Recipe | None = None,
+    **options: Any,
+) -> Trial:
+    """Times the whole call, from messages to first token. Like the baseline, it gets nothing from a prefix cache."""
+    spans, kl, ended = Recogniser(passages), None, None
+
+    def inspect(decoding: Decoding) -> None:
+        nonlocal kl, ended
+        ended = time.perf_counter()
+        kl = teacher.divergence(decoding) if teacher else None
+
+    started = time.perf_counter()
+    parsed = Options.parse({"max_tokens": ANSWER_TOKENS, "stop": ANSWER_END, "prefix_cache": False} | options)
+    answer = engine.stream(messages, parsed, spans, started=started, recipe=recipe, inspect=inspect).answer
+    usage, total = answer.usage, ((ended or time.perf_counter()) - started) * 1000
+    counts = usage.prompt_tokens, usage.recomputed_tokens, usage.reused_tokens, usage.completion_tokens - 1
+    return Trial(answer.text, usage.ttft_ms, *counts, total - usage.ttft_ms, kl)
+
+
+class PlainTransformers:
+    """The baseline: a stock copy of the model with its default attention, computing logits for the last token only."""
+
+    def __init__(self, engine: Engine, device: torch.device, dtype: torch.dtype) -> None:
+        self._engine, self._checkpoint = engine, engine.backend.checkpoint
+        self._network = load_network(self._checkpoint, device, dtype)
+
+    def run(self, messages: Sequence[Message], teacher: Teacher | None = None) -> tuple[Trial, Teacher]:
+        # On the engine's thread: a second team of OpenMP threads would slow both sides.
+        return self._engine.backend.executor.submit(self._run, messages, teacher).result()
+
+    @torch.inference_mode()
+    def _run(self, messages: Sequence[Message], teacher: Teacher | None) -> tuple[Trial, Teacher]:
+        started = time.perf_counter()
+        prompt = self._engine.prompts.build(messages, Options(), Recogniser()).tokens.ids
+        decoding = StockDecoding(self._network, prompt)
+        logits, tokens = [decoding.first], [int(decoding.first.argmax())]
+        first = time.perf_counter()
+        reply = Reply(self._checkpoint.tokeniser.decode, prompt, [ANSWER_END], lambda text: None)
+        while tokens[-1] not in self._checkpoint.end_tokens:
+            reply.add(tokens[-1])
+            if reply.stopped or len(tokens) == ANSWER_TOKENS:
+                break
+            logits.append(decoding.step(tokens[-1]))
+            tokens.append(int(logits[-1].argmax()))
+        decode_ms = (time.perf_counter() - first) * 1000
+        kl = teacher.divergence(decoding) if teacher else 0.0
+        trial = Trial(reply.finish(), (first - started) * 1000, len(prompt), 0, 0, len(tokens) - 1, decode_ms, kl)
+        return trial, Teacher(tokens, torch.stack(logits).log_softmax(-1))
