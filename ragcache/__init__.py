@@ -2,14 +2,29 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ragcache.errors import BackendError, InputError, RagCacheError, UnfusableModelError
+from ragcache.errors import BackendError, InputError, LockedError, RagCacheError, StorageError, UnfusableModelError
+from ragcache.knowledge.records import Changes, Document, Section
 from ragcache.records import Answer, Hit, Usage
 
 if TYPE_CHECKING:
     from ragcache.api import RagCache
 
 __version__ = "0.1.0"
-__all__ = ["Answer", "BackendError", "Hit", "InputError", "RagCache", "RagCacheError", "UnfusableModelError", "Usage"]
+__all__ = [
+    "Answer",
+    "BackendError",
+    "Changes",
+    "Document",
+    "Hit",
+    "InputError",
+    "LockedError",
+    "RagCache",
+    "RagCacheError",
+    "Section",
+    "StorageError",
+    "UnfusableModelError",
+    "Usage",
+]
 
 
 def __getattr__(name: str) -> Any:

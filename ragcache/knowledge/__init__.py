@@ -1,0 +1,1 @@
+"""The write side: documents, their chunks in Qdrant, and who owns which KV."""

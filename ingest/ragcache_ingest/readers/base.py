@@ -1,0 +1,56 @@
+"""What every reader shares."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import chardet
+
+from ragcache.errors import InputError
+from ragcache.knowledge.records import Section
+from ragcache.knowledge.validation import MAX_TEXT_BYTES, clean_text
+
+_CONTROL = re.compile("[\x00-\x08\x0e-\x1f\x7f\ufeff\ufffe\uffff]")
+
+
+class UnreadableFileError(InputError):
+    """A file gives no document. The message says why, and does not name the file."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a reader makes of a file's bytes."""
+
+    text: str
+    sections: list[Section] = field(default_factory=list)
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+def decode(data: bytes) -> str:
+    encoding = chardet.detect(data, max_bytes=len(data) or 1, prefer_superset=True)["encoding"]
+    if encoding is None:
+        raise UnreadableFileError("It holds binary data, not text: give it the right extension, or exclude it.")
+    return tidy(data.decode(encoding))
+
+
+def tidy(text: str) -> str:
+    """One spelling for line ends and accents, without control characters."""
+    text = _CONTROL.sub("", clean_text(text)).replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text)
+
+
+def join(parts: Iterable[str], separator: str = "\n\n") -> str:
+    """Join parts as they are made, and give up as soon as the text is too long for a document."""
+    kept, size = [], 0
+    for part in parts:
+        size += len(part) + len(separator)
+        if size > MAX_TEXT_BYTES:
+            raise too_much_text()
+        kept.append(part)
+    return separator.join(kept)
+
+
+def too_much_text() -> UnreadableFileError:
+    return UnreadableFileError(f"Its text is over the limit of {MAX_TEXT_BYTES >> 20} MiB: split the file.")
