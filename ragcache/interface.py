@@ -1,10 +1,11 @@
-"""The ways to get an answer, each derived once from three streaming calls."""
+"""What a knowledge base can do, wherever it runs. Every way to get an answer derives from three streaming calls."""
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from ragcache.knowledge.records import Changes, Document, DocumentInfo, Followed, Progress, Status
 from ragcache.options import Message
 from ragcache.records import Answer, Hit
 from ragcache.stream import Stream
@@ -13,7 +14,62 @@ Filter = Mapping[str, Any]
 
 
 class Interface(ABC):
-    """`options` are the fields of `ragcache.options.Options`."""
+    """Shared by `RagCache` and `RemoteRagCache`. Thread-safe. `options` are the fields of `Options`."""
+
+    @property
+    @abstractmethod
+    def model(self) -> str:
+        """The language model's name."""
+
+    @property
+    @abstractmethod
+    def context_window(self) -> int:
+        """The most tokens in a prompt and its answer together."""
+
+    @abstractmethod
+    def upsert_many(self, documents: Iterable[Document], *, progress: Progress | None = None) -> Changes:
+        """`upsert` in batches. `documents` is read as needed; if one is refused, some before it may be stored."""
+
+    @abstractmethod
+    def sync(
+        self,
+        documents: Iterable[Document] = (),
+        remove: Sequence[str] = (),
+        *,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> Changes:
+        """Upserts some documents, removes others, then computes the KV that any document lacks."""
+
+    @abstractmethod
+    def remove(self, *document_ids: str) -> int:
+        """Erases documents, and the KV that nothing else refers to. Returns how many of them existed."""
+
+    @abstractmethod
+    def follow(self, *, progress: Progress | None = None) -> Followed:
+        """Catches up once with what other programs did to the collection."""
+
+    @abstractmethod
+    def precompute(self, texts: Iterable[str], wait: bool = True) -> Changes:
+        """Stores KV for passages that recur in prompts. With `wait=False` it returns at once and counts nothing."""
+
+    @abstractmethod
+    def forget(self, texts: Iterable[str]) -> int:
+        """Undoes `precompute`. Returns how many of the texts were kept by it."""
+
+    @abstractmethod
+    def document(self, document_id: str) -> Document | None: ...
+
+    @abstractmethod
+    def documents(self, limit: int = 100, after: str | None = None) -> list[DocumentInfo]:
+        """A page of the documents, by id. For the next page, pass the last id as `after`."""
+
+    @abstractmethod
+    def origins(self) -> dict[str, dict[str, str]]:
+        """For each origin, its documents' fingerprints by id."""
+
+    @abstractmethod
+    def status(self) -> Status: ...
 
     @abstractmethod
     def search(self, question: str, k: int = 8, filter: Filter | None = None) -> list[Hit]:
@@ -33,6 +89,10 @@ class Interface(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def upsert(self, document_id: str, text: str, metadata: Mapping[str, Any] | None = None) -> Changes:
+        """Adds a document or replaces it, as one step for readers. Returns once its KV is stored."""
+        return self.upsert_many([Document(document_id, text, {} if metadata is None else metadata)])
 
     def ask(self, question: str, k: int = 8, filter: Filter | None = None, **options: Any) -> Answer:
         return self.stream_ask(question, k, filter, **options).answer
