@@ -10,24 +10,26 @@ from contextlib import closing
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from ragcache import accounting
 from ragcache.backends.base import Backend, Request
-from ragcache.errors import UnfusableModelError
+from ragcache.errors import InputError, UnfusableModelError
 from ragcache.fusion.plan import Plan, Recipe, Reuse, Span
 from ragcache.fusion.support import kv_shape
 from ragcache.lazy import once
-from ragcache.options import Message, Options
+from ragcache.options import Message, Options, clean_messages
 from ragcache.policies import MIN_FUSED_TOKENS, recipe_for
 from ragcache.prompt.builder import Prompt, PromptBuilder
 from ragcache.prompt.recognise import MIN_SPAN_CHARS, Recogniser
-from ragcache.records import Answer, Hit
+from ragcache.prompt.template import Opening
+from ragcache.records import Answer, FinishReason, Hit
 from ragcache.reply import Reply
 from ragcache.settings import EngineSettings
 from ragcache.store.entry import ANCHOR_SHARE
 from ragcache.store.keys import Key, digest, span_id
 from ragcache.stream import Emit, Stream
+from ragcache.tools import CallFormat
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +69,10 @@ class Engine:
     @once
     def calibrated(self) -> Recipe | None:
         return None
+
+    @once
+    def call_format(self) -> CallFormat:
+        return CallFormat(self.prompts.tokeniser, self.settings.chat_template)
 
     def verify(self) -> None:
         """Raises unless the model's configuration and tokenizer load."""
@@ -121,6 +127,12 @@ class Engine:
         inspect: Callable[[Any], None] | None = None,
     ) -> Stream:
         """Queues a generation. Bad input raises here. `recipe` and `inspect` are for measurements."""
+        if options.tool_choice == "none" or not options.tools:
+            options = options.model_copy(update={"tools": None})
+        elif isinstance(source, str):
+            raise InputError("Tools need the chat template. Use `chat` rather than `complete`.")
+        elif opening := self.call_format.opening(options):
+            source = [*clean_messages(source), {"role": "assistant", "opening": Opening(opening)}]
         prompt = self.prompts.build(source, options, spans)
         plan, note = self._plan(prompt, options, recipe)
         fitting = min(options.max_tokens, self.context_window - len(prompt.tokens.ids))
@@ -165,9 +177,11 @@ class Engine:
         cancelled: threading.Event,
     ) -> Answer:
         checkpoint = self.backend.checkpoint
-        reply = Reply(checkpoint.tokeniser.decode, request.tokens, request.options.stop, emit)
+        reader = self.call_format.reader(request.options, emit) if request.options.tools else None
+        decode, emit = (reader.decode, reader.feed) if reader else (checkpoint.tokeniser.decode, emit)
+        reply = Reply(decode, request.tokens, request.options.stop, emit)
         reuse, count, ttft = Reuse(), 0, 0.0
-        finish: Literal["stop", "length", "cancelled"] = "length"
+        finish: FinishReason = "length"
         try:
             with closing(self.backend.generate(request, cancelled)) as events:
                 for event in events:
@@ -192,7 +206,10 @@ class Engine:
             on_use([text for text in texts if text not in missing], missing)
         policy = request.plan.recipe.selector if request.plan else "exact"
         usage = accounting.usage(prompt, reuse, count, ttft * 1000, policy, note)
-        return Answer(reply.finish(), usage, finish, sources, accounting.segments(prompt, reuse))
+        text = reply.finish()
+        text, calls = reader.finish() if reader else (text, [])
+        finish = "tool_calls" if calls and finish == "stop" else finish
+        return Answer(text, usage, finish, sources, accounting.segments(prompt, reuse), calls)
 
     def _key(self, text: str) -> Key:
         tokens, lead_in = self.prompts.chunk_tokens(text).ids, self.prompts.framing.lead_in

@@ -1,10 +1,11 @@
 """What a caller gives to a generation: messages and options, checked once for every interface."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from ragcache.errors import InputError
 
@@ -15,6 +16,17 @@ Policy = Literal["auto", "exact", "qcfuse", "prophetkv", "cacheblend", "epic", "
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+def _function_schema(tool: Any) -> dict[str, Any]:
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not function.get("name") or not isinstance(function["name"], str):
+        raise ValueError("write each tool like {'type': 'function', 'function': {'name': ..., 'parameters': ...}}")
+    return {"type": "function", "function": dict(function)}
+
+
+def _chosen_name(choice: Any) -> Any:
+    return _function_schema(choice)["function"]["name"] if isinstance(choice, Mapping) else choice
 
 
 class Options(BaseModel):
@@ -33,12 +45,26 @@ class Options(BaseModel):
     stop: Annotated[
         list[_StopString], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop), Field(max_length=64)
     ] = []
-    tools: list[dict[str, Any]] | None = None
-    """Function schemas, for the chat template."""
+    tools: list[Annotated[dict[str, Any], BeforeValidator(_function_schema)]] | None = None
+    """Function schemas, for the chat template. The model's calls come back as `Answer.tool_calls`."""
+    tool_choice: Annotated[str, BeforeValidator(_chosen_name)] = "auto"
+    """`auto`, `none`, `required` or a tool's name, which may be given as OpenAI writes it."""
     question: str | None = None
     """The words of the prompt that state the question. Left out, they are taken from the last user message."""
     prefix_cache: bool = True
     """False neither reads nor fills the exact prefix cache, which makes `exact` a true full prefill."""
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self.tools or []]
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _among_the_tools(cls, choice: str, info: ValidationInfo) -> str:
+        names = [tool["function"]["name"] for tool in info.data.get("tools") or []]
+        if choice not in (allowed := ["auto", "none", *(["required", *names] if names else [])]):
+            raise ValueError(f"with these tools use one of {', '.join(allowed)}")
+        return choice
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
@@ -72,4 +98,19 @@ def clean_messages(messages: Sequence[Message]) -> list[Message]:
         if not all(isinstance(text, str) for text in texts):
             raise InputError("A message holds something other than text. Remove its images, audio and files.")
         cleaned.append({**message, "content": clean_text("".join(map(str, texts)))})
+        if calls := message.get("tool_calls"):
+            cleaned[-1]["tool_calls"] = _clean_calls(calls)
+    return cleaned
+
+
+def _clean_calls(calls: Any) -> list[dict[str, Any]]:
+    """Templates expect arguments as a dict, and OpenAI's clients send them as JSON."""
+    try:
+        cleaned = []
+        for call in calls:
+            name, given = call["function"]["name"], call["function"].get("arguments") or {}
+            arguments = json.loads(given) if isinstance(given, str) else given
+            cleaned.append({**call, "function": {"name": name, "arguments": arguments}})
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InputError("Write each of tool_calls like {'function': {'name': '...', 'arguments': {...}}}.") from None
     return cleaned

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Origin = Literal["reused", "recomputed", "fresh"]
+FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,25 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A function that the model asks the caller to run."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    def as_dict(self) -> dict[str, Any]:
+        """The call as it stands under `tool_calls` in an assistant message."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True)
 class Answer:
     """A finished reply."""
 
     text: str
     usage: Usage
-    finish_reason: Literal["stop", "length", "cancelled"]
+    finish_reason: FinishReason
     sources: list[Hit] = field(default_factory=list)
     prompt: list[Segment] = field(default_factory=list, repr=False)
+    tool_calls: list[ToolCall] = field(default_factory=list)

@@ -26,10 +26,24 @@ class Rendered(NamedTuple):
     """Character ranges that spell a control token, but came from a message."""
 
 
+class Opening(NamedTuple):
+    """Under "opening" in a final message: the template's own markup, with which the reply is made to begin."""
+
+    text: str
+
+
 def render(
-    tokeniser: Tokeniser, messages: Sequence[Message], template: str | None, tools: Sequence[Any] | None = None
+    tokeniser: Tokeniser,
+    messages: Sequence[Message],
+    template: str | None,
+    tools: Sequence[Any] | None = None,
+    *,
+    closed: bool = False,
 ) -> Rendered:
-    """A final assistant message is continued; otherwise a new one is opened."""
+    """Unless `closed`, a final assistant message is continued, and after any other a new one is opened."""
+    if isinstance(opening := messages[-1].get("opening"), Opening):
+        before = render(tokeniser, messages[:-1], template, tools)
+        return Rendered(before.text + opening.text, before.plain)
     if not (template or tokeniser.tokenizer.chat_template):
         raise InputError("The model has no chat template. Pass chat_template=, or use `complete` with a raw prompt.")
     mark = secrets.token_hex(16)
@@ -48,8 +62,8 @@ def render(
             tools=hide(tools),
             chat_template=template,
             tokenize=False,
-            add_generation_prompt=not continued,
-            continue_final_message=continued,
+            add_generation_prompt=not continued and not closed,
+            continue_final_message=continued and not closed,
         )
     except (TemplateError, TypeError, ValueError) as error:
         raise InputError(f"The chat template refused these messages: {str(error).splitlines()[0]}") from error
