@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-sglang lint
 
 install: .venv/installed
 
@@ -21,3 +21,13 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# SGLang needs a torch of its own, so it gets an environment of its own (6 GB).
+.venv-sglang/installed: tests/sglang/requirements.txt tests/sglang/cpu_platform/pyproject.toml pyproject.toml
+	$(PYTHON) -m venv .venv-sglang
+	.venv-sglang/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1
+	.venv-sglang/bin/pip install --quiet --no-deps -r tests/sglang/requirements.txt -e tests/sglang/cpu_platform -e .
+	touch $@
+
+test-sglang: install .venv-sglang/installed
+	$(BIN)/pytest tests/sglang

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ragcache import accounting
 from ragcache.backends.base import Backend, Request
+from ragcache.backends.embedded.backend import EmbeddedBackend
 from ragcache.errors import InputError, UnfusableModelError
 from ragcache.fusion.plan import Plan, Recipe, Reuse, Span
 from ragcache.fusion.support import kv_shape
@@ -88,7 +89,7 @@ class Engine:
         report = progress or (lambda count: None)
         computed, remaining = 0, iter(texts)
         while page := list(islice(remaining, LOOKUP_TEXTS)):
-            wanted = {self._key(text): text for text in page if self._storable(text)}
+            wanted = {self.key(text): text for text in page if self._storable(text)}
             lacking = self.backend.lacking(list(wanted))
             report(len(page) - len(lacking))
             batch: dict[str, list[int]] = {}
@@ -134,7 +135,7 @@ class Engine:
         elif opening := self.call_format.opening(options):
             source = [*clean_messages(source), {"role": "assistant", "opening": Opening(opening)}]
         prompt = self.prompts.build(source, options, spans)
-        plan, note = self._plan(prompt, options, recipe)
+        plan, note = self.plan(prompt, options, recipe)
         fitting = min(options.max_tokens, self.context_window - len(prompt.tokens.ids))
         request = Request(prompt.tokens.ids, plan, options.model_copy(update={"max_tokens": fitting}), inspect)
         produce = partial(self._produce, prompt, request, note, started, list(sources), on_use)
@@ -144,7 +145,7 @@ class Engine:
         """Finishes the requests that are queued."""
         self.backend.close()
 
-    def _plan(self, prompt: Prompt, options: Options, recipe: Recipe | None) -> tuple[Plan | None, str | None]:
+    def plan(self, prompt: Prompt, options: Options, recipe: Recipe | None) -> tuple[Plan | None, str | None]:
         """The plan, or None for an exact prefill; and why, where the policy asked for more."""
         if options.policy == "exact":
             return None, None
@@ -162,7 +163,7 @@ class Engine:
             return None, "the prompt holds no stored chunk"
         if options.policy == "auto" and options.ratio is None and not recipe and recognised < MIN_FUSED_TOKENS:
             return None, f"the prompt holds fewer than {MIN_FUSED_TOKENS} stored tokens"
-        spans = [Span(self._key(text), *found) for text, found in prompt.chunks]
+        spans = [Span(self.key(text), *found) for text, found in prompt.chunks]
         return Plan(spans, prompt.question, recipe or recipe_for(options, self.calibrated)), None
 
     def _produce(
@@ -211,7 +212,7 @@ class Engine:
         finish = "tool_calls" if calls and finish == "stop" else finish
         return Answer(text, usage, finish, sources, accounting.segments(prompt, reuse), calls)
 
-    def _key(self, text: str) -> Key:
+    def key(self, text: str) -> Key:
         tokens, lead_in = self.prompts.chunk_tokens(text).ids, self.prompts.framing.lead_in
         return Key.derive(self.backend.identity.fingerprint, self._tenant, span_id(text), lead_in, tokens)
 
@@ -231,6 +232,8 @@ class Engine:
 
 
 def _open_backend(folder: Path, tenant: str, settings: EngineSettings) -> Backend:
-    from ragcache.backends.embedded.backend import EmbeddedBackend
+    if settings.backend == "embedded":
+        return EmbeddedBackend(folder, tenant, settings)
+    from ragcache.backends.sglang.backend import SGLangBackend
 
-    return EmbeddedBackend(folder, tenant, settings)
+    return SGLangBackend(tenant, settings)

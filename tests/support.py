@@ -12,7 +12,16 @@ from ragcache.prompt.recognise import Recogniser
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-WORDS = ["harbour", "lantern", "copper", "tide", "ledger", "orchard", "signal", "winter", "engine", "market", "pilot", "granite", "river", "violet", "archive", "kettle", "meadow", "compass", "furnace", "ribbon", "seven", "north", "quiet", "borrowed", "under", "beside", "carries", "holds"]
+WORDS = [
+    *("harbour", "lantern", "copper", "tide", "ledger", "orchard", "signal", "winter", "engine", "market"),
+    *("pilot", "granite", "river", "violet", "archive", "kettle", "meadow", "compass", "furnace", "ribbon"),
+    *("seven", "north", "quiet", "borrowed", "under", "beside", "carries", "holds"),
+]
+
+
+def word_vectors(texts):
+    """An embedder that loads nothing: how often each of `WORDS` occurs."""
+    return [[1.0, *(text.lower().count(word) for word in WORDS)] for text in texts]
 
 
 def passage(seed, words=40):

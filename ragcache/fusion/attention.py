@@ -4,7 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-TILE_ROWS = {"cpu": 64, "cuda": 1024}
+from ragcache.fusion.protocol import Model, send
+
+TILE_ROWS = 64
+GPU_TILE_ROWS = 1024
 
 
 class CausalAttention:
@@ -13,23 +16,27 @@ class CausalAttention:
     Rows go in tiles, and a tile never reads the keys past its last position.
     """
 
-    def __init__(self, positions: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, positions: Tensor, model: Model) -> None:
         self.end = int(positions[-1]) + 1
-        self._size = TILE_ROWS.get(positions.device.type, TILE_ROWS["cpu"])
         self._whole = len(positions) == self.end
+        size = TILE_ROWS if model.device.type == "cpu" else GPU_TILE_ROWS
+        # The prompt's opening gets tiles of its own: beside later rows it would read all of their keys.
+        opening = int((positions - positions[0] == torch.arange(len(positions))).sum())
+        runs = positions.tensor_split([opening]) if size // 8 <= opening < len(positions) else [positions]
+        tiles = [] if self._whole else [tile for run in runs for tile in run.tensor_split(-(-len(run) // size))]
+        self._sizes = [len(tile) for tile in tiles]
         # Only the stretch that a tile spans is kept of its mask, so the masks together grow linearly.
         self._masks: list[tuple[int, Tensor]] = []
-        if not self._whole:
-            for tile in positions.split(self._size):
-                first, last = int(tile[0]), int(tile[-1])
-                hidden = torch.arange(first, last + 1, device=tile.device) > tile[:, None]
-                self._masks.append((first, torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)))
+        for tile in tiles:
+            first, last = int(tile[0]), int(tile[-1])
+            hidden = torch.arange(first, last + 1, device=model.device) > send(tile, model)[:, None]
+            self._masks.append((first, torch.zeros_like(hidden, dtype=model.dtype).masked_fill_(hidden, -torch.inf)))
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         if self._whole:
             return _attend(queries, keys[:, : self.end], values[:, : self.end], scale, causal=True)
         parts = []
-        for tile, (first, mask) in zip(queries.split(self._size, 1), self._masks, strict=True):
+        for tile, (first, mask) in zip(queries.split(self._sizes, 1), self._masks, strict=True):
             end = first + mask.shape[1]
             parts.append(_attend(tile, keys[:, :end], values[:, :end], scale, pad(mask, (first, 0))).transpose(0, 1))
         return torch.cat(parts).transpose(0, 1)  # token-major in memory, as the output projection wants it

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ragcache.fusion.attention import CausalAttention, attend_to_all
 from ragcache.fusion.plan import Span
-from ragcache.fusion.protocol import Cache, Model, Projections
+from ragcache.fusion.protocol import Cache, Model, Projections, send
 from ragcache.store.entry import Source
 from ragcache.store.keys import Key
 
@@ -50,12 +50,13 @@ class Context:
         self, model: Model, cache: Cache, tokens: Sequence[int], prefix: int, pieces: Sequence[Piece] = ()
     ) -> None:
         self.model, self.cache, self.prefix, self.pieces = model, cache, prefix, pieces
-        self.tokens = torch.tensor(tokens, device=model.device)
+        self.tokens = torch.tensor(tokens)
         stored = torch.zeros(len(tokens), dtype=torch.bool)
         for piece in pieces:
             stored[piece.start : piece.end] = True
-        self.placed = stored.nonzero()[:, 0].to(model.device)
-        self._gaps = (~stored).nonzero()[:, 0].to(model.device)
+        self.placed = stored.nonzero()[:, 0]
+        self._gaps = (~stored).nonzero()[:, 0]
+        self._placed_slots = send(self.placed, model)
         self._rotation = model.rotation(self.placed)
         self._placed_layers: set[int] = set()
 
@@ -68,15 +69,16 @@ class Context:
         """Puts one layer's stored KV into the cache, rotated to where it now stands, and returns it."""
         parts = [[kv[self.model.heads, piece.part] for kv in piece.source.layer(layer)] for piece in self.pieces]
         keys, values = (self._join(side, 1) for side in zip(*parts, strict=True))
-        self.cache.write(layer, self.placed, self._rotation.apply(keys), values)
+        self.cache.write(layer, self._placed_slots, self._rotation.apply(keys), values)
         self._placed_layers.add(layer)
         return keys, values
 
     def anchors(self, layer: int) -> tuple[Tensor, Tensor]:
         """One layer's anchors, rotated to where they stand. No layer is loaded for them."""
         positions, keys, values = (part[layer] for part in self._anchors)
-        kept = positions >= 0
-        return self.model.rotation(positions[kept]).apply(keys[:, kept]), values[:, kept]
+        kept = (positions >= 0).nonzero()[:, 0]
+        index = send(kept, self.model)
+        return self.model.rotation(positions[kept]).apply(keys[:, index]), values[:, index]
 
     def compute(self, rows: Tensor, *, output: bool) -> Tensor | None:
         """Runs the tokens at `rows` in one pass, against the cache and over what it held for them.
@@ -84,13 +86,20 @@ class Context:
         With `output`, returns the last row's final hidden state. Nothing reads the other rows after the last layer,
         so there they only leave their KV.
         """
-        attention = CausalAttention(rows, self.model.dtype)
+        *earlier, final = rows.split(self.model.max_rows)
+        for part in earlier:
+            self._pass(part, output=False)
+        return self._pass(final, output=output)
+
+    def _pass(self, rows: Tensor, *, output: bool) -> Tensor | None:
+        slots = send(rows, self.model)
+        attention = CausalAttention(rows, self.model)
         sees_stored = bool(self.pieces) and attention.end > self.pieces[0].start
 
         def attend(new: Projections) -> Tensor | None:
             if sees_stored and new.layer not in self._placed_layers:
                 self.place(new.layer)
-            self.cache.write(new.layer, rows, new.keys, new.values)
+            self.cache.write(new.layer, slots, new.keys, new.values)
             last = new.layer == self.model.layers - 1
             if last and not output:
                 return None
@@ -122,7 +131,7 @@ class Context:
             positions.append(at.where((at >= piece.start) & (at < piece.end), -1))
             keys.append(anchors.keys[:, self.model.heads])
             values.append(anchors.values[:, self.model.heads])
-        return self._join(positions, 1), self._join(keys, 2), self._join(values, 2)
+        return torch.cat(positions, 1), self._join(keys, 2), self._join(values, 2)
 
     def _join(self, parts: Sequence[Tensor], dim: int) -> Tensor:
-        return torch.cat([part.to(self.model.device, non_blocking=True) for part in parts], dim)
+        return torch.cat([send(part, self.model) for part in parts], dim)

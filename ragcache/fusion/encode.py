@@ -20,14 +20,14 @@ class Encoder:
     def __init__(self, model: Model, framing: Framing) -> None:
         self.model, self.framing = model, framing
         self._lead_in: list[tuple[Tensor, Tensor]] = []
-        positions = torch.arange(len(framing.lead_in), device=model.device)
-        attention = CausalAttention(positions, model.dtype)
+        positions = torch.arange(len(framing.lead_in))
+        attention = CausalAttention(positions, model)
 
         def attend(new: Projections) -> Tensor:
             self._lead_in.append((new.keys.clone(), new.values.clone()))
             return attention(new.queries, new.keys, new.values, new.scale)
 
-        model.run(torch.tensor(framing.lead_in, device=model.device), positions, attend)
+        model.run(torch.tensor(framing.lead_in), positions, attend)
 
     def encode(self, chunks: Sequence[Sequence[int]]) -> list[Entry]:
         """Runs all chunks in one pass, packed end to end with no padding."""
@@ -47,7 +47,7 @@ class Encoder:
 
         tokens = [token for chunk in chunks for token in (*chunk, *self.framing.instruction)]
         positions = torch.cat([encoding.positions for encoding in encodings])
-        model.run(torch.tensor(tokens, device=model.device), positions, attend)
+        model.run(torch.tensor(tokens), positions, attend)
         return [encoding.finish() for encoding in encodings]
 
 
@@ -57,8 +57,8 @@ class _Encoding:
     def __init__(self, model: Model, framing: Framing, tokens: Sequence[int]) -> None:
         self._model, self._tokens, self._asked = model, list(tokens), len(framing.instruction)
         self._own = slice(len(framing.lead_in), len(framing.lead_in) + len(tokens))
-        self.positions = torch.arange(self._own.start, self._own.stop + self._asked, device=model.device)
-        self.attention = CausalAttention(self.positions, model.dtype)
+        self.positions = torch.arange(self._own.start, self._own.stop + self._asked)
+        self.attention = CausalAttention(self.positions, model)
         self._rotation = model.rotation(self.positions[: len(tokens)])
         self._scores: list[Tensor] = []
 

@@ -25,7 +25,7 @@ def question_attention(
     if context.pieces[0].start - context.prefix > MAX_LEAD_ROWS:
         context.extend_prefix()
     lead = context.fresh[: context.pieces[0].start - context.prefix]
-    asked = torch.arange(len(question), device=model.device)
+    asked = torch.arange(len(question))
     start = max(context.pieces[-1].end, len(context.tokens) - len(question))
     opening, scores = context.pieces[0].start, []
 
@@ -43,8 +43,8 @@ def question_attention(
             if len(scores) == len(layers):
                 return None
         rows = torch.cat([lead, asked + keys.shape[1] - len(question)])
-        return CausalAttention(rows, model.dtype)(new.queries, keys, values, new.scale)
+        return CausalAttention(rows, model)(new.queries, keys, values, new.scale)
 
-    tokens = torch.cat([context.tokens[lead], torch.tensor(question, device=model.device)])
+    tokens = torch.cat([context.tokens[lead], torch.tensor(question)])
     model.run(tokens, torch.cat([lead, (asked + start).clamp_(max=model.window - 1)]), attend)
     return model.all_ranks(torch.stack(scores)[None]).mean(0)

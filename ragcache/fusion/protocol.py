@@ -1,4 +1,8 @@
-"""What fusion needs from an inference engine. Every tensor of heads is [heads, tokens, dim]."""
+"""What fusion needs from an inference engine. Every tensor of heads is [heads, tokens, dim].
+
+Tokens and positions stay on the host, where reading them does not wait for the device. `Model.run` and
+`Model.rotation` take them from there; `Cache.write` takes them on the device.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -23,6 +27,18 @@ Attend = Callable[[Projections], Tensor | None]
 """Stands in for a layer's attention: returns its output, shaped like the queries, or None to end the pass."""
 
 
+class PassEnded(Exception):
+    """Unwinds a model's forward pass from inside its attention."""
+
+
+def call_attend(attend: Attend, new: Projections) -> Tensor:
+    """For an engine's attention hook: the output as [tokens, heads, dim], or `PassEnded`, for its `run` to catch."""
+    output = attend(new)
+    if output is None:
+        raise PassEnded
+    return output.transpose(0, 1)
+
+
 class Model(Protocol):
     """A decoder, or one tensor-parallel rank of it."""
 
@@ -31,6 +47,8 @@ class Model(Protocol):
     dtype: torch.dtype
     window: int
     """Positions are below this."""
+    max_rows: int
+    """The most tokens that one pass should run."""
     heads: slice
     """This rank's share of the KV heads."""
 
@@ -41,6 +59,11 @@ class Model(Protocol):
 
     def all_ranks(self, part: Tensor) -> Tensor:
         """Every rank's `part`, joined along the first dimension. All ranks must call it together."""
+
+
+def send(tensor: Tensor, model: Model) -> Tensor:
+    """`tensor` on the model's device, without waiting for it."""
+    return tensor.to(model.device, non_blocking=True)
 
 
 class Cache(Protocol):

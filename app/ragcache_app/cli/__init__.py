@@ -24,6 +24,7 @@ app.command()(documents.status)
 app.command()(ask.ask)
 app.command()(ask.demo)
 app.command()(measure.bench)
+app.command()(measure.check)
 
 
 def main() -> None:

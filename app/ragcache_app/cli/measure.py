@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ragcache_app.cli.common import DEFAULT_KB, Backend, Json, Kb, Model, print_json, progress_bars, show
+from ragcache_app.cli.common import DEFAULT_KB, Backend, Json, Kb, Model, print_json, progress_bars, say, show
 
 if TYPE_CHECKING:
     from ragcache.calibration.metrics import Estimate
@@ -61,6 +61,24 @@ def bench(
             _show_summary(name, summary)
     _show_summary("All", pooled)
     show(f"Brackets are paired 95% intervals. Rows and plot: {out}")
+
+
+def check(kb: Kb = DEFAULT_KB, as_json: Json = False, model: Model = None, backend: Backend = None) -> None:
+    """Test fusion on your own model and server: connection, equality at ratio 1.0, reuse and speed."""
+    from ragcache.calibration.check import check
+    from ragcache_app import demo
+
+    steps = []
+    with scratch_engine(kb, model, backend) as engine:
+        for step in check(engine, demo.questions()):
+            steps.append(step)
+            (say if as_json else show)(f"{'ok' if step.passed else 'FAILED':7}{step.name:12}{step.detail}")
+    failed = [step.name for step in steps if not step.passed]
+    if as_json:
+        print_json({"passed": not failed, "steps": steps})
+    else:
+        show(f"Not ready: {', '.join(failed)} failed." if failed else "Ready: fusion is right and saves time here.")
+    raise typer.Exit(bool(failed))
 
 
 @contextmanager

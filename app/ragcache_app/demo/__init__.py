@@ -10,7 +10,7 @@ DOCUMENTS = Path(__file__).parent / "documents"
 
 def questions() -> list[Question]:
     """The built-in benchmark set. Every question has all sections of all documents as its passages."""
-    texts = [path.read_text(encoding="utf-8") for path in sorted(DOCUMENTS.glob("*.md"))]
+    texts = [(DOCUMENTS / f"{name}.md").read_text(encoding="utf-8") for name in ("ferries", "fares", "crew", "harbour")]
     sections = [section.strip() for text in texts for section in text.split("\n## ")[1:]]
     lines = DOCUMENTS.with_name("questions.jsonl").read_text(encoding="utf-8").splitlines()
     return [

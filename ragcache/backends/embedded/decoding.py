@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ragcache.backends.embedded.model import TransformersModel
 from ragcache.fusion.attention import CausalAttention, attend_to_all
-from ragcache.fusion.protocol import Projections
+from ragcache.fusion.protocol import Projections, send
 
 
 class Decoding(Protocol):
@@ -57,19 +57,19 @@ class WorkspaceDecoding:
         return torch.cat([self.first[None], *(self._extend(run) for run in runs if run)])
 
     def _extend(self, tokens: list[int]) -> Tensor:
-        device = self._model.device
-        positions = torch.arange(self._length, self._length + len(tokens), device=device)
+        positions = torch.arange(self._length, self._length + len(tokens))
+        slots = send(positions, self._model)
         self._length += len(tokens)
-        attention = attend_to_all if len(tokens) == 1 else CausalAttention(positions, self._model.dtype)
+        attention = attend_to_all if len(tokens) == 1 else CausalAttention(positions, self._model)
 
         def attend(new: Projections) -> Tensor:
-            self._workspace.write(new.layer, positions, new.keys, new.values)
+            self._workspace.write(new.layer, slots, new.keys, new.values)
             keys, values = self._workspace.read(new.layer, self._length)
             if window := self._windows[new.layer]:
                 keys, values = keys[:, -window:], values[:, -window:]
             return attention(new.queries, keys, values, new.scale)
 
-        hidden = self._model.run_all(torch.tensor(tokens, device=device), positions, attend)
+        hidden = self._model.run_all(torch.tensor(tokens), positions, attend)
         assert hidden is not None
         return self._model.logits(hidden)
 

@@ -9,23 +9,16 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from ragcache.checkpoint import Checkpoint
-from ragcache.fusion.protocol import Attend, Projections
+from ragcache.fusion.protocol import Attend, PassEnded, Projections, call_attend, send
 from ragcache.fusion.rotation import Rotation
 
 ATTENTION = "ragcache"
 
 
-class _PassEnded(Exception):
-    pass
-
-
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
-    output = attend(Projections(module.layer_idx, query[0], key[0], value[0], scaling))
-    if output is None:
-        raise _PassEnded
-    return output.transpose(0, 1)[None], None
+    return call_attend(attend, Projections(module.layer_idx, query[0], key[0], value[0], scaling))[None], None
 
 
 AttentionInterface.register(ATTENTION, _attention)  # with no mask function of the same name, no mask is built
@@ -47,6 +40,7 @@ class TransformersModel:
         self._network, self._decoder = network, network.model
         self.layers: int = network.config.num_hidden_layers
         self.window: int = network.config.max_position_embeddings
+        self.max_rows = self.window
         self.device: torch.device = network.device
         self.dtype: torch.dtype = network.dtype
         self.cancelled = threading.Event()
@@ -70,9 +64,12 @@ class TransformersModel:
         stock, config._attn_implementation = config._attn_implementation, ATTENTION
         try:
             output = self._decoder(
-                input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend_unless_cancelled
+                input_ids=send(tokens, self)[None],
+                position_ids=send(positions, self)[None],
+                use_cache=False,
+                attend=attend_unless_cancelled,
             )
-        except _PassEnded:
+        except PassEnded:
             return None
         finally:
             config._attn_implementation = stock
@@ -84,7 +81,9 @@ class TransformersModel:
         return logits
 
     def rotation(self, positions: Tensor) -> Rotation:
-        tables = self._decoder.rotary_emb(torch.empty(0, dtype=self.dtype, device=self.device), positions[None])
+        tables = self._decoder.rotary_emb(
+            torch.empty(0, dtype=self.dtype, device=self.device), send(positions, self)[None]
+        )
         return Rotation(*(table[0, :, : table.shape[-1] // 2].to(self.dtype).contiguous() for table in tables))
 
     def all_ranks(self, part: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ class Runner:
             context = Context(self.model, workspace, tokens, prefix, pieces)
             try:
                 if plan and pieces:
-                    chosen, hidden = fuse(context, plan, output=True)
+                    chosen, _, hidden = fuse(context, plan, output=True)
                 else:
                     chosen, hidden = context.placed, context.compute(context.fresh, output=True)
                 break

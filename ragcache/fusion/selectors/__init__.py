@@ -14,7 +14,7 @@ class Selector(Protocol):
         """The share to recompute when the recipe names none."""
 
     def score(self, context: Context, plan: Plan) -> Tensor:
-        """One score for each of `context.placed`; the same on every rank."""
+        """One score for each of `context.placed`, on any device; the same on every rank."""
 
 
 SELECTORS: dict[str, Selector] = {

@@ -6,7 +6,7 @@ from torch import Tensor
 from ragcache.fusion.attention import CausalAttention
 from ragcache.fusion.context import Context
 from ragcache.fusion.plan import Plan
-from ragcache.fusion.protocol import Projections
+from ragcache.fusion.protocol import Projections, send
 
 
 def default_ratio(context: Context) -> float:
@@ -15,17 +15,17 @@ def default_ratio(context: Context) -> float:
 
 def score(context: Context, plan: Plan) -> Tensor:
     model = context.model
-    rows = torch.arange(context.prefix, context.pieces[-1].end, device=model.device)
+    rows = torch.arange(context.prefix, context.pieces[-1].end)
     distances = []
 
     def attend(new: Projections) -> Tensor | None:
         if new.layer == min(1, model.layers - 1):
-            error = new.values[:, context.placed - context.prefix] - context.place(new.layer)[1]
+            error = new.values[:, send(context.placed - context.prefix, model)] - context.place(new.layer)[1]
             distances.append(error.float().square().sum((0, 2)))
             return None
         exact = context.cache.read(new.layer, context.prefix)
         keys, values = (torch.cat(pair, 1) for pair in zip(exact, (new.keys, new.values), strict=True))
-        return CausalAttention(rows, model.dtype)(new.queries, keys, values, new.scale)
+        return CausalAttention(rows, model)(new.queries, keys, values, new.scale)
 
     model.run(context.tokens[rows], rows, attend)
     return model.all_ranks(torch.stack(distances)).sum(0)

@@ -14,4 +14,4 @@ def default_ratio(context: Context) -> float:
 
 
 def score(context: Context, plan: Plan) -> Tensor:
-    return -torch.cat([torch.arange(piece.end - piece.start) for piece in context.pieces]).to(context.model.device)
+    return -torch.cat([torch.arange(piece.end - piece.start) for piece in context.pieces])

@@ -13,4 +13,4 @@ def default_ratio(context: Context) -> float:
 
 def score(context: Context, plan: Plan) -> Tensor:
     generator = torch.Generator().manual_seed(len(context.tokens))
-    return torch.rand(len(context.placed), generator=generator).to(context.model.device)
+    return torch.rand(len(context.placed), generator=generator)

@@ -1,0 +1,1 @@
+"""What runs inside an unmodified SGLang server: `ragcache.fusion` and `ragcache.store` behind an adapter."""

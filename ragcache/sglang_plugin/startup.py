@@ -1,0 +1,110 @@
+"""Checks that this server can fuse, and sets the plugin up. Raises, and so stops the server, if it cannot."""
+
+import os
+import re
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from ragcache.fusion.support import layer_windows, why_unfusable
+from ragcache.sglang_plugin.adapter import SGLangModel
+from ragcache.sglang_plugin.service import Service
+from ragcache.sglang_plugin.wire import SGLANG_VERSION
+from ragcache.store.keys import fingerprint, setup_id, weights_id
+from ragcache.store.tiers import Store
+
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+
+REFUSED_OPTIONS = {
+    "speculative_algorithm": "speculative decoding",
+    "dllm_algorithm": "diffusion decoding",
+    "enable_prefill_cp": "context parallelism",
+    "enable_layernorm_sp": "sequence parallelism",
+    "enable_attn_tp_input_scattered": "scattered attention inputs",
+    "enable_two_batch_overlap": "two-batch overlap",
+    "enable_hierarchical_cache": "HiCache",
+    "enable_hisparse": "sparse attention",
+    "enable_lmcache": "LMCache",
+    "enable_flexkv": "FlexKV",
+    "enable_unified_cache_external_linker": "an external cache linker",
+    "enable_unified_memory": "a unified memory pool",
+    "enable_session_radix_cache": "sessions",
+    "enable_streaming_session": "sessions",
+    "enable_torch_compile": "torch.compile",
+    "is_embedding": "embedding mode",
+}
+REFUSED_ABOVE_ONE = {
+    "pp_size": "pipeline parallelism",
+    "dp_size": "data parallelism within one server",
+    "attn_dp_size": "data-parallel attention",
+    "attn_cp_size": "context parallelism",
+    "dcp_size": "context parallelism",
+    "nnodes": "several nodes",
+}
+
+
+def start_service(context: Any) -> Service:
+    arguments, config = context.server_args, context.model_config.hf_config
+    if refused := list(unsupported(arguments, config, context.tp_size)):
+        raise RuntimeError(f"ragcache does not support {'; '.join(refused)}.")
+    if not (directory := os.environ.get("RAGCACHE_KV_DIR")):
+        raise RuntimeError("ragcache: set RAGCACHE_KV_DIR to the folder in which this server keeps KV.")
+    model, folder = SGLangModel(context), _checkpoint_folder(arguments)
+    overrides = "json_model_override_args", "quantization", "kv_cache_dtype", "load_format"
+    weights = weights_id(folder)
+    info = {
+        "model": _model_name(arguments.model_path),
+        "setup": setup_id(folder),
+        "weights": weights,
+        "fingerprint": fingerprint(
+            folder, weights, model.dtype, *(str(getattr(arguments, name)) for name in overrides)
+        ),
+        "number_bytes": model.dtype.itemsize,
+    }
+    memory = _size("RAGCACHE_MEMORY_BUDGET", "8GiB") // context.tp_size  # each rank holds its own copy
+    return Service(model, Store(Path(directory), memory, _size("RAGCACHE_DISK_BUDGET", "100GiB")), info)
+
+
+def unsupported(arguments: Any, config: Any, tp_size: int) -> Iterator[str]:
+    """Names each thing about this server that the plugin cannot work with."""
+    if (found := version("sglang").partition("+")[0]) != SGLANG_VERSION:
+        yield f"SGLang {found} (it uses the internals of {SGLANG_VERSION})"
+        return
+    in_use = [name for name in REFUSED_OPTIONS if getattr(arguments, name)]
+    in_use += [name for name in REFUSED_ABOVE_ONE if (getattr(arguments, name) or 1) > 1]
+    for name in in_use:
+        yield f"{(REFUSED_OPTIONS | REFUSED_ABOVE_ONE)[name]} (--{name.replace('_', '-')})"
+    if arguments.disaggregation_mode != "null":
+        yield "disaggregation (--disaggregation-mode)"
+    if "fp4" in arguments.kv_cache_dtype:
+        yield "FP4 KV (--kv-cache-dtype)"
+    if reason := why_unfusable(config):
+        yield f"the model {arguments.model_path}: {reason}"
+    elif config.model_type not in ARCHITECTURES:
+        yield f"the architecture {config.model_type} on SGLang (only {', '.join(ARCHITECTURES)})"
+    elif any(layer_windows(config)):
+        yield f"the model {arguments.model_path}: it has a sliding window"
+    elif tp_size > config.num_key_value_heads:
+        yield "more tensor-parallel ranks than KV heads (--tp-size)"
+
+
+def _checkpoint_folder(arguments: Any) -> Path:
+    if Path(arguments.model_path).is_dir():
+        return Path(arguments.model_path)
+    from huggingface_hub import snapshot_download
+
+    options = {"revision": arguments.revision, "cache_dir": arguments.download_dir}
+    return Path(snapshot_download(arguments.model_path, allow_patterns=["config.json", "tokenizer.json"], **options))
+
+
+def _model_name(path: str) -> str:
+    """A snapshot in the hub's cache goes by its model's name, which a client on another machine can load."""
+    snapshot = re.search(r"models--([^/]+)/snapshots/", path)
+    return snapshot[1].replace("--", "/") if snapshot else path
+
+
+def _size(variable: str, default: str) -> int:
+    from pydantic import ByteSize, TypeAdapter  # SGLang depends on it
+
+    return TypeAdapter(ByteSize).validate_python(os.environ.get(variable) or default)

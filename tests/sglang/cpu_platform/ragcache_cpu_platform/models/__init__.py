@@ -1,0 +1,1 @@
+"""Names one stock model class, which spares SGLang the import of all the others."""
