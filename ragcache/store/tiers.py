@@ -95,6 +95,10 @@ class Store:
             "evictions": {"memory": self._memory.evictions, "disk": self.disk.evictions},
         }
 
+    def settle(self) -> None:
+        """Waits for the loads that have been started."""
+        self._loader.submit(lambda: None).result()
+
     def close(self) -> None:
         self._loader.shutdown()
         self._memory = MemoryTier(0)

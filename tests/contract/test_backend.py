@@ -43,7 +43,7 @@ def test_exact_and_a_whole_repair_give_transformers_text(engine, tiny_model):
         assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(tokens) - 8, 8)
 
 
-@pytest.mark.parametrize(("policy", "share"), zip(POLICIES, [0.5, 0.5, 0.2, 0.15, None, 0], strict=True))
+@pytest.mark.parametrize(("policy", "share"), list(zip(POLICIES, [0.5, 0.5, 0.2, 0.15, None, 0], strict=True)))
 def test_usage_says_what_was_reused(engine, policy, share):
     answer = ask(engine, policy=policy)
     usage, stored = answer.usage, sum(cost.tokens for cost in engine.cost(PASSAGES))

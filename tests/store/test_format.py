@@ -1,0 +1,61 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ragcache.store.entry import DamagedEntryError
+from ragcache.store.format import EntryFile, serialise
+from tests.store.support import assert_equal, entry, key
+
+DATA = serialise(key(0), entry(0))
+
+
+@pytest.fixture(scope="module")
+def opened(tmp_path_factory):
+    def open_bytes(data, name=0):
+        path = tmp_path_factory.mktemp("entry") / "entry"
+        path.write_bytes(data)
+        return EntryFile(key(name), path)
+
+    return open_bytes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_an_entry_comes_back_as_it_was(opened, dtype):
+    file = opened(serialise(key(0), entry(0, dtype)))
+    assert all(map(torch.equal, file.anchors(), entry(0, dtype).anchors()))
+    assert_equal(file.whole(), entry(0, dtype))
+
+
+def test_a_layer_and_the_anchors_load_alone(opened):
+    file = opened(DATA.replace(entry(0).values[2].numpy().tobytes(), bytes(entry(0).values[2].nbytes)))
+    assert all(map(torch.equal, file.layer(1), entry(0).layer(1)))
+    assert all(map(torch.equal, file.anchors(), entry(0).anchors()))
+    with pytest.raises(DamagedEntryError, match=r"values\.2 fails its checksum"):
+        file.layer(2)
+
+
+@given(st.integers(0, len(DATA) - 1) | st.integers(0, 1200), st.integers(0, 7))
+def test_a_flipped_bit_is_noticed_or_harmless(opened, position, bit):
+    damaged = bytearray(DATA)
+    damaged[position] ^= 1 << bit
+    try:
+        file = opened(damaged)
+        whole, anchors = file.whole(), file.anchors()
+    except DamagedEntryError:
+        return
+    assert_equal(whole, entry(0))
+    assert all(map(torch.equal, anchors, entry(0).anchors()))
+
+
+@given(st.integers(0, len(DATA) - 1).map(lambda size: DATA[:size]) | st.binary())
+def test_a_truncated_or_foreign_file_is_refused(opened, data):
+    with pytest.raises(DamagedEntryError):
+        opened(data)
+
+
+def test_another_entrys_file_and_another_version_are_refused(opened):
+    with pytest.raises(DamagedEntryError, match="checksum"):
+        opened(DATA, name=1)
+    with pytest.raises(DamagedEntryError, match="not format 1"):
+        opened(DATA.replace(b'"format":"1"', b'"format":"2"'))

@@ -1,0 +1,117 @@
+import pickle
+import sqlite3
+import stat
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from ragcache.store import disk
+from ragcache.store.format import serialise
+from ragcache.store.keys import digest
+from ragcache.store.tiers import Store
+from tests.store.support import TENANT, assert_equal, entry, key
+
+FILE_BYTES, MEMORY_BYTES = len(serialise(key(0), entry(0))), entry(0).nbytes
+
+
+@pytest.fixture
+def store(tmp_path):
+    def open_store(memory=10, disk=10):
+        """Budgets are in entries."""
+        return closing(Store(tmp_path / "kv", memory * MEMORY_BYTES, disk * FILE_BYTES))
+
+    return open_store
+
+
+def fill(store, count):
+    for number in range(count):
+        store.put(key(number), entry(number))
+
+
+def test_entries_outlast_a_restart_and_return_to_memory(store):
+    with store() as first:
+        fill(first, 3)
+    with store() as second:
+        loaded = second.load([key(2), key(0), key(7)])
+        assert loaded.keys() == {key(2), key(0)}
+        assert_equal(loaded[key(2)], entry(2))
+        second.settle()
+        assert second.open([key(2)])[key(2)].resident
+        assert second.figures()["lookups"] == {"memory": 1, "disk": 2, "miss": 1}
+
+
+def test_budgets_hold_and_what_is_used_stays(store, tmp_path):
+    with store(memory=2, disk=4) as tiers:
+        for number in range(12):
+            tiers.put(key(number), entry(number))
+            tiers.load([key(0)])
+            tiers.settle()
+        assert tiers.figures()["bytes"] == {"memory": 2 * MEMORY_BYTES, "disk": 4 * FILE_BYTES}
+        assert [number for number in range(12) if key(number) in tiers] == [0, 9, 10, 11]
+    assert len(list(tmp_path.glob("kv/*.safetensors"))) == 4
+
+
+def test_an_entry_larger_than_the_budgets_evicts_nothing(store):
+    with store(memory=2, disk=2) as tiers:
+        fill(tiers, 2)
+        tiers.put(key(9), entry(9, tokens=100))
+        assert [key(number) in tiers for number in (0, 1, 9)] == [True, True, False]
+
+
+def test_erasure_reaches_both_tiers_and_one_tenant(store, tmp_path):
+    with store() as tiers:
+        fill(tiers, 2)
+        tiers.put(key(0, digest("other")), entry(0))
+        tiers.drop(TENANT, [key(0).span])
+        assert tiers.held(TENANT) == {key(1).span: FILE_BYTES}
+        assert tiers.load([key(0), key(0, digest("other"))]).keys() == {key(0, digest("other"))}
+    assert len(list(tmp_path.glob("kv/*.safetensors"))) == 2
+
+
+def test_a_damaged_entry_is_a_miss_and_is_discarded(store):
+    with store(memory=0) as tiers:
+        fill(tiers, 2)
+        path = tiers.disk.path(key(0))
+        path.write_bytes(path.read_bytes()[:-1] + b"?")
+        assert tiers.load([key(0), key(1)]).keys() == {key(1)}
+        tiers.settle()
+        assert key(0) not in tiers
+
+
+def test_what_a_killed_writer_left_is_swept(store, tmp_path):
+    with store() as tiers:
+        fill(tiers, 2)
+        tiers.disk.path(key(0)).rename(tmp_path / "kv/unfinished.safetensors")
+    with store() as tiers:
+        assert tiers.held(TENANT) == {key(1).span: FILE_BYTES}
+        assert tiers.figures()["bytes"]["disk"] == FILE_BYTES
+    assert len(list(tmp_path.glob("kv/*.safetensors"))) == 1
+
+
+def test_a_full_disk_leaves_the_entry_in_memory(store, monkeypatch, caplog):
+    monkeypatch.setattr(disk, "RESERVE", 2**62)
+    with store() as tiers:
+        fill(tiers, 1)
+        assert (tiers.disk.room(), tiers.disk.nbytes) == (0, 0)
+        assert_equal(tiers.load([key(0)])[key(0)], entry(0))
+    assert "nearly full" in caplog.text
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_the_folder_is_private_and_a_pickle_in_its_index_is_never_run(store, tmp_path):
+    with store() as tiers:
+        fill(tiers, 1)
+    assert stat.S_IMODE((tmp_path / "kv").stat().st_mode) == 0o700
+    with closing(sqlite3.connect(tmp_path / "kv/cache.db")) as index, index:
+        index.execute("UPDATE Cache SET mode = 4, filename = NULL, value = ?", (pickle.dumps(Trap(tmp_path / "ran")),))
+    with store() as tiers:
+        assert_equal(tiers.load([key(0)])[key(0)], entry(0))
+    assert not (tmp_path / "ran").exists()
