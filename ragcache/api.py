@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -67,10 +67,6 @@ class RagCache(Interface):
     @property
     def context_window(self) -> int:
         return self.engine.context_window
-
-    def upsert(self, document_id: str, text: str, metadata: Mapping[str, Any] | None = None) -> Changes:
-        """Add a document or replace it, as one step for readers. Returns once its KV is stored."""
-        return self.upsert_many([Document(document_id, text, {} if metadata is None else metadata)])
 
     def upsert_many(self, documents: Iterable[Document], *, progress: Progress | None = None) -> Changes:
         """`upsert` in batches. `documents` is read as needed; if one is refused, some before it may be stored."""

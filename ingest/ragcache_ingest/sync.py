@@ -1,31 +1,20 @@
 """Makes a knowledge base match folders and files."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from ragcache.errors import InputError
-from ragcache.knowledge.records import Changes, Document, Progress
+from ragcache.interface import Interface
+from ragcache.knowledge.records import Document, Progress
 from ragcache_ingest.fingerprints import Fingerprints
 from ragcache_ingest.readers import UnreadableFileError, format_of, read_file
 from ragcache_ingest.readers.pdf import SCANNED_PAGES
 from ragcache_ingest.report import Problem, SyncReport, printable
 from ragcache_ingest.roots import Origins, Root, inherited, locate, name_in_use, within
 from ragcache_ingest.walk import Globs, Listing, id_part, walk
-
-
-class Index(Protocol):
-    """The part of `RagCache` that a sync uses."""
-
-    def origins(self) -> Origins: ...
-
-    def document(self, document_id: str) -> Document | None: ...
-
-    def sync(
-        self, documents: Iterable[Document], remove: Sequence[str], *, dry_run: bool, progress: Progress | None
-    ) -> Changes: ...
 
 
 @dataclass
@@ -51,7 +40,7 @@ class FolderSync:
 
     def __init__(
         self,
-        index: Index,
+        index: Interface,
         paths: Sequence[str | os.PathLike[str]],
         *,
         name: str | None = None,

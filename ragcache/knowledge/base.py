@@ -10,14 +10,15 @@ from qdrant_client import QdrantClient
 from ragcache.errors import InputError, RagCacheError
 from ragcache.knowledge.binding import Binding
 from ragcache.knowledge.catalog import Catalog
+from ragcache.knowledge.census import Census
+from ragcache.knowledge.connect import open_collection
 from ragcache.knowledge.embedder import EmbedFunction
 from ragcache.knowledge.folder import Folder, storage_errors
-from ragcache.knowledge.follow import follow
+from ragcache.knowledge.follow import Follower
 from ragcache.knowledge.keeper import Keeper, by_span
 from ragcache.knowledge.loose import LooseSpans
-from ragcache.knowledge.opening import open_collection
 from ragcache.knowledge.owners import Owners
-from ragcache.knowledge.records import Changes, Document, Followed, KVStatus, Progress, Status
+from ragcache.knowledge.records import Changes, Document, Followed, Progress, Status
 from ragcache.knowledge.upkeep import Upkeep
 from ragcache.knowledge.vectors import VectorSpace
 from ragcache.knowledge.writer import Outcome, Writer, batches
@@ -31,7 +32,7 @@ def _or_later() -> Iterator[None]:
     try:
         yield
     except RagCacheError as error:
-        log.warning("Erasing unused KV is put off until the next write: %s", error)
+        log.warning("Tidying up is put off until the next write: %s", error)
 
 
 class KnowledgeBase:
@@ -63,6 +64,7 @@ class KnowledgeBase:
             self.keeper = Keeper(self.folder, self._binding, self.owners)
             self.upkeep = Upkeep(self.keeper, self.owners, within_budget=settings.precompute != "all")
             self._writer = Writer(self.folder, self.collection, self.catalog, self.space, settings.chunk_size)
+            self._follower = Follower(self.folder, self._binding, self.owners, self.keeper, settings.precompute)
             with _or_later():
                 self._tidy()
             self._opened = opened.pop_all()
@@ -87,9 +89,8 @@ class KnowledgeBase:
                 self.keeper.release(outcome.released)
             raise
         self.keeper.release(outcome.released, text_erased=bool(outcome.changes.updated or outcome.changes.removed))
-        if self.settings.precompute != "lazy":
-            cold = self.keeper.cold(outcome.owned | dict.fromkeys(self.catalog.spans() if warm_all else ()))
-            self._warm(self.owners.document_texts(cold), len(cold), outcome.changes, progress=progress)
+        cold, forced = self._to_warm(outcome.owned, self.catalog.spans() if warm_all else ())
+        self.keeper.warm(self.owners.document_texts(cold), len(cold), outcome.changes, forced=forced, progress=progress)
         return outcome.changes
 
     def preview(self, documents: Iterable[Document], remove: list[str]) -> Changes:
@@ -100,12 +101,10 @@ class KnowledgeBase:
         for batch in batches(documents):
             new |= by_span(self._writer.preview(batch, outcome))
         self._writer.remove(remove, outcome, dry_run=True)
-        if self.settings.precompute != "lazy":
-            staying = [span for span in self.catalog.spans() if span not in outcome.released]
-            cold = self.keeper.cold(outcome.owned | dict.fromkeys(staying))
-            texts = [new[span] for span in cold if span in new]
-            texts += self.owners.document_texts([span for span in cold if span not in new])
-            self._warm(texts, len(texts), outcome.changes, dry_run=True)
+        cold, forced = self._to_warm(outcome.owned, set(self.catalog.spans()) - outcome.released)
+        new |= by_span(self.owners.document_texts([span for span in cold if span not in new]))
+        texts = (new[span] for span in cold if span in new)
+        self.keeper.warm(texts, len(cold), outcome.changes, forced=forced, dry_run=True)
         return outcome.changes
 
     def follow(self, progress: Progress | None) -> Followed:
@@ -114,56 +113,41 @@ class KnowledgeBase:
                 f"Qdrant has no collection {self.collection.name}: give its place and name, or ingest first."
             )
         self._tidy()
-        return follow(
-            self.folder,
-            self._binding,
-            self.owners,
-            self.keeper,
-            grace=0 if self.collection.stamp else self.settings.follow_grace,  # we never delete in order to add again
-            precompute=self.settings.precompute,
-            progress=progress,
-        )
+        grace = 0 if self.collection.stamp else self.settings.follow_grace  # we never delete in order to add again
+        return self._follower.catch_up(grace, progress)
 
     def status(self) -> Status:
-        stamp = self.collection.stamp
-        if stamp:
-            records = self.catalog.records()
-            documents, chunks = len(records), sum(record.chunk_count for record in records)
-            spans = set(self.catalog.spans())
-        else:
-            found = [(span, chunk.document_id) for span, chunk in self.owners.scan()]
-            documents, chunks = len({document_id for _, document_id in found}), len(found)
-            spans = {span for span, _ in found if span}
-        held = self._binding.held()
-        coverage = len(spans & held.keys()) / len(spans) if spans else 1.0
-        return Status(
-            documents=documents,
-            chunks=chunks,
-            loose_spans=len(self.owners.loose),
-            kv=KVStatus(len(held), sum(held.values()), self.engine.room(), coverage),
-            model=self.folder.manifest.model,
-            embedder=stamp.embedder if stamp else None,
-            collection=self.collection.name,
-        )
+        return self._census().status(self.folder, self._binding)
 
     def close(self) -> None:
         with self._opened:
             self.upkeep.close()
             with _or_later():
                 self._tidy()
-            self.folder.unfinished = self.keeper.in_doubt
+                if self.folder.unfinished and not self.folder.manifest.qdrant:
+                    self._census().save(self.folder)
+                self.folder.unfinished = self.keeper.in_doubt
 
-    def _warm(
-        self,
-        texts: Iterable[str],
-        total: int,
-        changes: Changes,
-        *,
-        dry_run: bool = False,
-        progress: Progress | None = None,
-    ) -> None:
-        budget = self.settings.precompute == "budget"
-        self.keeper.warm(texts, total, changes, within_budget=budget, dry_run=dry_run, progress=progress)
+    def _census(self) -> Census:
+        if stamp := self.collection.stamp:
+            records = self.catalog.records()
+            chunks = sum(record.chunk_count for record in records)
+            spans = set(self.catalog.spans())
+            return Census(documents=len(records), chunks=chunks, spans=spans, embedder=stamp.embedder)
+        found = [(span, chunk.document_id) for span, chunk in self.owners.scan()]
+        documents = {document_id for _, document_id in found}
+        return Census(documents=len(documents), chunks=len(found), spans={span for span, _ in found if span})
+
+    def _to_warm(self, written: set[str], others: Iterable[str]) -> tuple[list[str], int]:
+        """The spans to compute KV for, and how many at the front may evict other KV.
+
+        The order is the same in every run, so one that filled the budget leaves nothing for the next.
+        """
+        if self.settings.precompute == "lazy":
+            return [], 0
+        cold = set(self.keeper.cold(written.union(others)))
+        forced = cold & written if self.settings.precompute == "all" else set()
+        return [*forced, *sorted(cold - forced)], len(forced)
 
     def _tidy(self) -> None:
         """Finish what a crash or a failure cut short, and let unused loose spans go."""

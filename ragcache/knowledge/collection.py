@@ -9,10 +9,10 @@ from qdrant_client import models
 
 from ragcache.errors import BackendError, InputError
 from ragcache.knowledge.filters import metadata_path
+from ragcache.knowledge.names import FORMAT, check_format
 from ragcache.knowledge.payloads import SPAN_FIELD
 from ragcache.knowledge.qdrant import Qdrant
 
-FORMAT = 1
 MAX_INDEXED_KEYS = 32
 
 _Schema = models.PayloadSchemaType
@@ -25,11 +25,6 @@ class Stamp(BaseModel):
     format: int = FORMAT
     tenant: str
     embedder: str | None
-
-
-def check_format(found: object, where: object) -> None:
-    if found != FORMAT:
-        raise InputError(f"{where} has format {found}, and this version reads format {FORMAT}: upgrade ragcache.")
 
 
 class Collection:

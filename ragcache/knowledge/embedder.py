@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ragcache.errors import InputError
+from ragcache.knowledge.window import TokenWindow
 
 if TYPE_CHECKING:
     from sentence_transformers import SentenceTransformer
@@ -89,20 +90,5 @@ class ModelEmbedder:
                     ) from error
                 # The first call sets the tokenizer's truncation, which must not happen on two threads at once.
                 model.encode_query("", show_progress_bar=False)
-                self._loaded = model, TokenWindow(model)
+                self._loaded = model, TokenWindow(model.tokenizer, model.max_seq_length, model.prompts.values())
             return self._loaded
-
-
-class TokenWindow:
-    """Tells whether a text fits a model's input."""
-
-    def __init__(self, model: "SentenceTransformer") -> None:
-        tokenizer = getattr(model.tokenizer, "backend_tokenizer", model.tokenizer)
-        self._tokenizer = type(tokenizer).from_str(tokenizer.to_str())
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        overhead = max(len(self._tokenizer.encode(prompt or "")) for prompt in ["", *model.prompts.values()])
-        self._room = (model.max_seq_length or float("inf")) - overhead
-
-    def holds(self, text: str) -> bool:
-        return bool(len(self._tokenizer.encode(text, add_special_tokens=False)) <= self._room)

@@ -11,8 +11,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
 from ragcache.errors import InputError, LockedError, StorageError
-from ragcache.knowledge.collection import FORMAT, check_format
-from ragcache.knowledge.names import MANIFEST_FILE, STATE_FILE
+from ragcache.knowledge.names import FORMAT, MANIFEST_FILE, STATE_FILE, check_format
 
 _SCHEMA = """
 PRAGMA secure_delete = ON;
@@ -20,6 +19,7 @@ CREATE TABLE IF NOT EXISTS loose (span TEXT PRIMARY KEY, text TEXT NOT NULL, use
 CREATE INDEX IF NOT EXISTS loose_by_use ON loose (used);
 CREATE TABLE IF NOT EXISTS orphans (span TEXT PRIMARY KEY, since REAL NOT NULL);
 CREATE TABLE IF NOT EXISTS pending (document TEXT NOT NULL, points TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS census (id INTEGER PRIMARY KEY, json TEXT NOT NULL);
 """
 
 
@@ -98,7 +98,7 @@ class Folder:
 
     @property
     def unfinished(self) -> bool:
-        """Whether KV may exist that has no owner. It stays set if the process dies."""
+        """Set from the first write until a clean close: KV may have no owner, and the census may be out of date."""
         return self._unfinished.exists()
 
     @unfinished.setter

@@ -1,4 +1,4 @@
-"""One pass over a collection that others write to. Qdrant has no change feed, so it scrolls and compares."""
+"""Follows a collection that others write to. Qdrant has no change feed, so each pass scrolls and compares."""
 
 import time
 
@@ -9,47 +9,53 @@ from ragcache.knowledge.owners import Owners
 from ragcache.knowledge.records import Changes, Followed, Progress
 
 
-def follow(
-    folder: Folder,
-    binding: Binding,
-    owners: Owners,
-    keeper: Keeper,
-    *,
-    grace: float,
-    precompute: str,
-    progress: Progress | None,
-) -> Followed:
-    """Drop the KV that has been orphaned for `grace` seconds, then compute what is new.
+class Follower:
+    def __init__(self, folder: Folder, binding: Binding, owners: Owners, keeper: Keeper, precompute: str) -> None:
+        self._folder = folder
+        self._binding = binding
+        self._owners = owners
+        self._keeper = keeper
+        self._precompute = precompute
+        self._seen: set[str] = set()
 
-    A scroll that fails raises before anything is dropped.
-    """
-    held = binding.held()  # read first: KV that arrives during the scroll is no orphan
-    known = held.keys() | keeper.recognised()
-    live: dict[str, None] = {}
-    chunks = 0
-    for span, chunk in owners.scan():
-        chunks += 1
-        if span:
-            live[span] = None
-            keeper.admit([chunk.text])
+    def catch_up(self, grace: float, progress: Progress | None) -> Followed:
+        """Drop the KV that has been orphaned for `grace` seconds, then compute what is new.
 
-    keeper.begin()
-    orphans = {span for span in known if span not in live and span not in owners.loose}
-    due = _due(folder, orphans, grace)
-    keeper.release(due)
+        A scroll that fails raises before anything is dropped.
+        """
+        held = self._binding.held()  # read first: KV that arrives during the scroll is no orphan
+        known = held.keys() | self._keeper.recognised()
+        live: set[str] = set()
+        chunks = 0
+        for span, chunk in self._owners.scan():
+            chunks += 1
+            if span:
+                live.add(span)
+                self._keeper.admit([chunk.text])
 
-    changes = Changes()
-    if cold := dict.fromkeys(keeper.cold(live) if precompute != "lazy" else (), True):
-        # A second scroll, so that the texts are never all in memory at once.
-        texts = (chunk.text for span, chunk in owners.scan() if cold.pop(span, False))
-        keeper.warm(texts, len(cold), changes, within_budget=precompute == "budget", progress=progress)
-    return Followed(
-        chunks=chunks,
-        computed_chunks=changes.computed_chunks,
-        computed_tokens=changes.computed_tokens,
-        dropped=len(due & held.keys()),
-        in_grace=len((orphans - due) & held.keys()),
-    )
+        self._keeper.begin()
+        orphans = {span for span in known if span not in live and span not in self._owners.loose}
+        due = _due(self._folder, orphans, grace)
+        self._keeper.release(due)
+        changes = self._warm(live, progress)
+        self._seen = live
+        return Followed(
+            chunks=chunks,
+            computed_chunks=changes.computed_chunks,
+            computed_tokens=changes.computed_tokens,
+            dropped=len(due & held.keys()),
+            in_grace=len((orphans - due) & held.keys()),
+        )
+
+    def _warm(self, live: set[str], progress: Progress | None) -> Changes:
+        changes, everything = Changes(), self._precompute == "all"
+        # What `all` had to evict is not computed again at every pass.
+        wanted = () if self._precompute == "lazy" else live - self._seen if everything else live
+        if cold := dict.fromkeys(self._keeper.cold(wanted), True):
+            # A second scroll, so that the texts are never all in memory at once.
+            texts = (chunk.text for span, chunk in self._owners.scan() if cold.pop(span, False))
+            self._keeper.warm(texts, len(cold), changes, forced=len(cold) if everything else 0, progress=progress)
+        return changes
 
 
 def _due(folder: Folder, orphans: set[str], grace: float) -> set[str]:

@@ -68,5 +68,5 @@ def _underlined(text: str, underline: int) -> tuple[int, str]:
     """The line above is a title if it stands alone, which the last line of front matter does not."""
     start = text.rfind("\n", 0, max(underline - 1, 0)) + 1
     title = text[start:underline].strip()
-    alone = not start or text[max(start - 3, 0) : start].replace("\r", "").endswith("\n\n")
+    alone = not start or text[max(start - 3, 0) : start].replace("\r", "")[-2:] in ("\n", "\n\n")
     return start, title if alone and not title.startswith(("#", "-", "=")) else ""

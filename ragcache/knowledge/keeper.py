@@ -95,11 +95,14 @@ class Keeper:
         total: int,
         changes: Changes,
         *,
-        within_budget: bool,
+        forced: int,
         dry_run: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        """Compute KV for `total` cold texts, in order, and count it in `changes`."""
+        """Compute KV for `total` cold texts, in order, and count it in `changes`.
+
+        The first `forced` may evict other KV. After them, it stops at the first text that does not fit.
+        """
         remaining, done, fitted, promised = iter(texts), 0, 0, 0
 
         def advance(count: int) -> None:
@@ -108,25 +111,27 @@ class Keeper:
             if progress:
                 progress(done, total)
 
-        while batch := list(islice(remaining, _BATCH)):
+        batch: list[str] = []
+        while batch := [*batch, *islice(remaining, _BATCH - len(batch))]:
             advance(0)
             costs = self._engine.cost(batch)
-            if within_budget:
-                room = self._engine.room() - promised
-                costs = costs[: sum(needed <= room for needed in accumulate(cost.bytes for cost in costs))]
+            room = max(self._engine.room() - promised, 0)
+            fitting = sum(needed <= room for needed in accumulate(cost.bytes for cost in costs))
+            if not (costs := costs[: max(fitting, forced - fitted)]):
+                changes.cold_chunks += total - fitted
+                return
+            size = sum(cost.bytes for cost in costs)
             if dry_run:
-                promised += sum(cost.bytes for cost in costs)
+                promised += size
                 tokens = sum(cost.tokens for cost in costs)
             else:
                 tokens = self._compute(by_span(batch[: len(costs)]), advance)
             if tokens:
                 changes.computed_chunks += len(costs)
                 changes.computed_tokens += tokens
-                changes.computed_bytes += sum(cost.bytes for cost in costs)
+                changes.computed_bytes += size
             fitted += len(costs)
-            if len(costs) < len(batch):
-                changes.cold_chunks += total - fitted
-                return
+            batch = batch[len(costs) :]
 
     def _compute(self, texts: dict[str, str], advance: Callable[[int], None]) -> int:
         gone = self._owners.unowned(texts)

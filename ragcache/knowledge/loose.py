@@ -18,9 +18,6 @@ class LooseSpans:
     def __contains__(self, span: str) -> bool:
         return span in self._spans
 
-    def __len__(self) -> int:
-        return len(self._spans)
-
     def texts(self) -> dict[str, str]:
         with self._folder.state() as state:
             return dict(state.execute("SELECT span, text FROM loose"))

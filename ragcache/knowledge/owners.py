@@ -44,10 +44,11 @@ class Owners:
         return rest - self._catalog.points(rest).keys() if rest else rest
 
     def document_texts(self, spans: list[str]) -> Iterator[str]:
-        """The texts of those spans that our documents still own, fetched as they are needed."""
+        """The texts of those spans that our documents still own, in order, fetched as they are needed."""
         for some in slices(spans, _TEXTS_PER_REQUEST):
             points = self._catalog.points(some)
             if ids := [points[span] for span in some if span in points]:
                 with self._collection.qdrant.session() as client:
                     stored = client.retrieve(self._collection.name, ids, ["page_content"])
-                yield from ((point.payload or {})["page_content"] for point in stored)
+                texts = {point.id: (point.payload or {})["page_content"] for point in stored}
+                yield from (texts[id] for id in ids if id in texts)

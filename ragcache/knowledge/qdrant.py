@@ -65,7 +65,7 @@ class Qdrant:
         except (ApiException, QdrantException) as error:
             reason = str(error).partition("\n")[0]
             raise BackendError(f"Qdrant did not answer ({reason}): check its URL and that it runs.") from error
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
             raise StorageError(f"Qdrant's folder cannot be written ({error}): free some space and retry.") from error
 
     def scroll(

@@ -43,13 +43,17 @@ def search(
                 with_payload=READ_FIELDS,
             ).points
             found = [(point, chunk) for point in points if (chunk := read_chunk(point))]
-            ours = [(str(point.id), chunk.document_id) for point, chunk in found if is_ours(point)]
-            records = catalog.fetch({*pinned, *(id for _, id in ours)})
-            stale = {id for point, id in ours if id not in records or point not in records[id].chunks}
-            stale |= {id for id, record in pinned.items() if record != records.get(id)}
-            if not stale:
-                return [Hit(c.document_id, c.chunk_id, c.text, point.score, c.metadata) for point, c in found]
-            pinned.update((id, records.get(id)) for id in stale)
+            ours = {str(point.id): chunk.document_id for point, chunk in found if is_ours(point)}
+            records = catalog.fetch({*pinned, *ours.values()})
+            stale = {point: id for point, id in ours.items() if id not in records or point not in records[id].chunks}
+            pins = {id: records.get(id) for id in (*pinned, *stale.values())}
+            if pins == pinned:
+                return [
+                    Hit(chunk.document_id, chunk.chunk_id, chunk.text, point.score, chunk.metadata)
+                    for point, chunk in found
+                    if point.id not in stale
+                ]
+            pinned = pins
 
 
 def _outside(document_id: str, record: Record | None) -> models.Filter:

@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUED = 10_000
 """Past this many waiting texts, more are passed over: a later prompt or retrieval brings them back."""
+_HEAD_START_SECONDS = 0.25
+"""A retriever offers its texts just before the prompt that holds them, which must reach the model first."""
 
 
 class Upkeep:
@@ -28,7 +30,8 @@ class Upkeep:
         self._offered: dict[str, str] = {}
         self._missing: dict[str, str] = {}
         self._used: set[str] = set()
-        self._scheduled = self._closed = False
+        self._scheduled = False
+        self._closing = threading.Event()
         keeper.on_release = self._withdraw
 
     def keep(self, texts: Iterable[str]) -> Changes:
@@ -36,7 +39,7 @@ class Upkeep:
         spans = by_span(texts)
         changes = self._add(spans)
         self.expire()
-        self._warm(spans, changes, within_budget=self._within_budget)
+        self._warm(spans, changes)
         return changes
 
     def forget(self, spans: Collection[str]) -> int:
@@ -75,7 +78,7 @@ class Upkeep:
     def close(self) -> None:
         """Finish the work that is queued."""
         with self._queue_lock:
-            self._closed = True
+            self._closing.set()
         self._worker.shutdown()
 
     def _add(self, spans: dict[str, str]) -> Changes:
@@ -87,9 +90,9 @@ class Upkeep:
                 self._keeper.admit(spans.values())
         return Changes(added=len(spans) - known, unchanged=known)
 
-    def _warm(self, spans: dict[str, str], changes: Changes, *, within_budget: bool) -> None:
+    def _warm(self, spans: dict[str, str], changes: Changes) -> None:
         cold = [spans[span] for span in self._keeper.cold(spans)]
-        self._keeper.warm(cold, len(cold), changes, within_budget=within_budget)
+        self._keeper.warm(cold, len(cold), changes, forced=0 if self._within_budget else len(cold))
 
     def _withdraw(self, spans: Collection[str]) -> None:
         with self._queue_lock:
@@ -97,7 +100,7 @@ class Upkeep:
                 self._offered.pop(span, None)
 
     def _schedule(self) -> None:
-        if not self._scheduled and not self._closed:
+        if not self._scheduled and not self._closing.is_set():
             self._scheduled = True
             self._worker.submit(self._work)
 
@@ -113,8 +116,10 @@ class Upkeep:
                 self._add(new)
                 self._keeper.admit(offered.values())
                 self.expire()
+            if new:
+                self._closing.wait(_HEAD_START_SECONDS)
             # What a prompt has just lacked is worth more than what the store evicts for it.
-            self._keeper.warm(missing.values(), len(missing), Changes(), within_budget=False)
-            self._warm(new, Changes(), within_budget=self._within_budget)
+            self._keeper.warm(missing.values(), len(missing), Changes(), forced=len(missing))
+            self._warm(new, Changes())
         except Exception as error:
             log.warning("KV could not be computed in the background, which costs only time: %s", error)

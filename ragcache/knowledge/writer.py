@@ -32,8 +32,8 @@ class Outcome:
     """What a run of writes has done so far."""
 
     changes: Changes = field(default_factory=Changes)
-    owned: dict[str, None] = field(default_factory=dict)
-    """The spans of the documents given, in order."""
+    owned: set[str] = field(default_factory=set)
+    """The spans of the documents given."""
     released: set[str] = field(default_factory=set)
     """Spans that may have lost their last owner."""
 
@@ -146,12 +146,9 @@ class Writer:
                 outcome.changes.added += not old
                 entries, staged = self._entries(document, old)
                 outcome.released |= (old.spans() if old else set()) - {entry.span for entry in entries}
-            outcome.owned.update((entry.span, None) for entry in entries if entry.span)
-            if not old or (old.version, old.origin, old.fingerprint) != (
-                version,
-                document.origin,
-                document.fingerprint,
-            ):
+            outcome.owned.update(entry.span for entry in entries if entry.span)
+            state = version, document.origin, document.fingerprint
+            if not old or (old.version, old.origin, old.fingerprint) != state:
                 record = Record(
                     document_id=document.document_id,
                     revision=uuid.uuid4().hex,

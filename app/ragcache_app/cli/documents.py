@@ -2,12 +2,15 @@
 
 import textwrap
 import time
+from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from ragcache.errors import BackendError, InputError
+from ragcache.knowledge.records import DocumentInfo
 from ragcache_app.cli.common import (
     DEFAULT_KB,
     Backend,
@@ -30,6 +33,7 @@ from ragcache_app.cli.common import (
 )
 
 if TYPE_CHECKING:
+    from ragcache.interface import Interface
     from ragcache_ingest import SyncReport
 
 Precompute = Annotated[
@@ -97,7 +101,10 @@ def _show_report(report: "SyncReport", as_json: bool, dry_run: bool) -> None:
     for problem in (*report.errors, *report.warnings):
         say(f"{problem.path}: {problem.reason}")
     if report.cold_chunks:
-        say(f"{report.cold_chunks:,} chunks did not fit and get KV on first use: raise RAGCACHE_DISK_BUDGET for more.")
+        say(
+            f"{report.cold_chunks:,} chunks did not fit, and get KV on first use: "
+            "for more now, raise RAGCACHE_DISK_BUDGET or free the disk."
+        )
     if as_json:
         print_json(report)
         return
@@ -183,22 +190,38 @@ def search(
 
 
 def remove(
-    document_ids: Annotated[list[str], typer.Argument(metavar="DOCUMENT_ID...", help="As `search` shows them.")],
+    document_ids: Annotated[
+        list[str], typer.Argument(metavar="DOCUMENT_ID...", help="As `search` shows them. `docs/` means all under it.")
+    ],
     kb: Kb = DEFAULT_KB,
     as_json: Json = False,
     backend: Backend = None,
 ) -> None:
     """Erase documents and their KV."""
     with open_cache(kb, backend=backend) as rag:
-        unknown = [document_id for document_id in document_ids if rag.document(document_id) is None]
-        removed = rag.remove(*document_ids)
+        matches = {given: _matching_ids(rag, given) for given in document_ids}
+        removed = rag.remove(*(document_id for found in matches.values() for document_id in found))
+    unknown = [given for given, found in matches.items() if not found]
     for document_id in unknown:
         say(f"There is no document {document_id}: `ragcache status --list` shows the ids.")
     if as_json:
         print_json({"removed": removed, "unknown": unknown})
     else:
-        show(f"Removed {removed:,} of {len(set(document_ids)):,} documents.")
+        show(f"Documents: {removed:,} removed.")
     raise typer.Exit(bool(unknown))
+
+
+def _matching_ids(rag: "Interface", given: str) -> list[str]:
+    if rag.document(given):
+        return [given]
+    following = _documents(rag, after=given) if given.endswith("/") else ()
+    return list(takewhile(lambda found: found.startswith(given), (one.document_id for one in following)))
+
+
+def _documents(rag: "Interface", after: str | None = None) -> Iterator[DocumentInfo]:
+    while page := rag.documents(1000, after):
+        yield from page
+        after = page[-1].document_id
 
 
 def status(
@@ -208,14 +231,18 @@ def status(
     backend: Backend = None,
 ) -> None:
     """Show what the knowledge base holds, and how much of it has KV."""
-    with open_cache(kb, missing="empty", backend=backend) as rag:
-        found = rag.status()
-        documents = rag.documents(limit=found.documents + 1) if listing else []
+    if listing:
+        with open_cache(kb, missing="empty", backend=backend) as rag:
+            _show_documents(list(_documents(rag)), as_json)
+        return
+
+    from ragcache.knowledge.census import quick_status
+
+    if (found := quick_status(kb, backend=backend)) is None:
+        with open_cache(kb, missing="empty", backend=backend) as rag:
+            found = rag.status()
     if as_json:
-        print_json(documents if listing else found)
-    elif listing:
-        for document in documents:
-            show(f"{document.chunks:6,} chunks  {document.document_id}")
+        print_json(found)
     else:
         show(f"Documents    {found.documents:,}, in {found.chunks:,} chunks (collection {found.collection})")
         show(f"Loose spans  {found.loose_spans:,}")
@@ -223,3 +250,11 @@ def status(
         show(f"Coverage     {found.kv.coverage:.1%} of the chunks have KV")
         show(f"Model        {found.model or 'none yet'}")
         show(f"Embedder     {found.embedder or 'not recorded'}")
+
+
+def _show_documents(documents: list[DocumentInfo], as_json: bool) -> None:
+    if as_json:
+        print_json(documents)
+    else:
+        for document in documents:
+            show(f"{document.chunks:6,} chunks  {document.document_id}")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ragcache.knowledge.records import Document
 from ragcache.knowledge.validation import MAX_TEXT_BYTES
-from ragcache_ingest.readers import delimited, html, office, pdf, structured, text
+from ragcache_ingest.readers import delimited, html, markdown, office, pdf, structured, text
 from ragcache_ingest.readers.base import Reading, UnreadableFileError, too_much_text
 
 __all__ = ["MAX_FILE_BYTES", "UnreadableFileError", "check_file", "format_of", "read_file"]
@@ -26,7 +26,7 @@ _FORMATS: dict[str, tuple[str, Callable[[bytes], Reading]]] = {
         ("pptx", "pptx", office.read_pptx),
         ("xlsx", "xlsx", office.read_xlsx),
         ("html", "html htm xhtml", html.read),
-        ("markdown", "md markdown mdx", text.read_markdown),
+        ("markdown", "md markdown mdx", markdown.read),
         ("rst", "rst rest", text.read_rst),
         ("text", "txt text log adoc org readme license changelog", text.read_plain),
         ("code", _SOURCE_CODE, text.read_plain),

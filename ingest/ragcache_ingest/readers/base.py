@@ -12,7 +12,8 @@ from ragcache.errors import InputError
 from ragcache.knowledge.records import Section
 from ragcache.knowledge.validation import MAX_TEXT_BYTES, clean_text
 
-_CONTROL = re.compile("[\x00-\x08\x0e-\x1f\x7f\ufeff\ufffe\uffff]")
+_NEVER_MEANT = ("hz", "utf-7")  # written in plain ASCII, so source code can pass for them
+_CONTROL = re.compile("\x1b\\[[0-9;]{0,32}m|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\ufeff\ufffe\uffff]")
 
 
 class UnreadableFileError(InputError):
@@ -29,15 +30,17 @@ class Reading:
 
 
 def decode(data: bytes) -> str:
-    encoding = chardet.detect(data, max_bytes=len(data) or 1, prefer_superset=True)["encoding"]
-    if encoding is None:
+    found = chardet.detect(data, max_bytes=len(data) or 1, prefer_superset=True, exclude_encodings=_NEVER_MEANT)
+    if (encoding := found["encoding"]) is None:
         raise UnreadableFileError("It holds binary data, not text: give it the right extension, or exclude it.")
     return tidy(data.decode(encoding))
 
 
 def tidy(text: str) -> str:
-    """One spelling for line ends and accents, without control characters."""
+    """One spelling for line ends and accents, without colour codes, control characters and invisible breaks."""
     text = _CONTROL.sub("", clean_text(text)).replace("\r\n", "\n").replace("\r", "\n")
+    if " \n" in text:
+        text = "\n".join(line.rstrip(" ") for line in text.split("\n"))
     return unicodedata.normalize("NFC", text)
 
 

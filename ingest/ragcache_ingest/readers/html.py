@@ -5,28 +5,45 @@ from collections.abc import Iterator
 from bs4 import BeautifulSoup, Tag
 from markdownify import MarkdownConverter
 
-from ragcache.knowledge.headings import heading_sections
 from ragcache_ingest.readers.base import Reading, UnreadableFileError, decode, join, tidy
+from ragcache_ingest.readers.markdown import by_heading
 from ragcache_ingest.readers.tables import read_table
 
+MAX_TAGS = 500_000
 MAX_TABLE_CELLS = 2_000_000
 
+_HASH = "\ufdd0"  # a code point that no text uses, for a "#" that opens no heading
+_LONG_LIST = 200
 _NOT_CONTENT = ["script", "style", "template", "nav", "svg"]
 _TABLE_PARTS = ["thead", "tbody", "tfoot", "tr", "td", "th"]
 _PAGE_PARTS = ["table", "pre", "h1", "h2", "h3", "h4", "h5", "h6"]
 
 
 def read(data: bytes) -> Reading:
+    if data.count(b"<") > MAX_TAGS:
+        raise UnreadableFileError(f"It is too large, over the limit of {MAX_TAGS:,} tags: split the file.")
     soup = BeautifulSoup(decode(data), "lxml")
     for element in soup.find_all(_NOT_CONTENT):
         element.clear()
     for table in reversed(soup.find_all("table")):  # inner tables first
         _rewrite(table, soup)
-    converter = MarkdownConverter(
-        heading_style="atx", strip=["a", "img"], escape_underscores=False, escape_asterisks=False
-    )
-    text = tidy(converter.convert_soup(soup)).strip()
-    return Reading(text, heading_sections(text))
+    for numbered in soup.find_all("ol"):
+        _number_if_long(numbered)
+    markdown = _Converter(heading_style="atx", strip=["a", "img"]).convert_soup(soup)
+    return by_heading(tidy(markdown).strip(), lambda text: text.replace(_HASH, "#"))
+
+
+class _Converter(MarkdownConverter):
+    def escape(self, text: str, parent_tags: set[str]) -> str:
+        return text.replace("#", _HASH)
+
+
+def _number_if_long(numbered: Tag) -> None:
+    """markdownify numbers an item by counting all before it, which takes minutes for a long list."""
+    if len(numbered.contents) > _LONG_LIST:
+        numbered.name = "ul"
+        for number, item in enumerate(numbered.find_all("li", recursive=False), _number(numbered, "start")):
+            item.insert(0, f"{number}. ")
 
 
 def _rewrite(table: Tag, soup: BeautifulSoup) -> None:
@@ -57,8 +74,8 @@ def _grid(table: Tag) -> Iterator[list[str]]:
         for cell in line.find_all(["td", "th"], recursive=False):
             while column in row:
                 column += 1
-            rows, text = _span(cell, "rowspan"), cell.get_text(" ", strip=True)
-            for offset in range(_span(cell, "colspan")):
+            rows, text = _number(cell, "rowspan"), cell.get_text(" ", strip=True)
+            for offset in range(min(_number(cell, "colspan"), 1000)):
                 row[column + offset] = "" if offset else text
                 if rows > 1:
                     carried[column + offset] = row[column + offset], rows - 1
@@ -69,6 +86,6 @@ def _grid(table: Tag) -> Iterator[list[str]]:
         yield [row.get(column, "") for column in range(width)]
 
 
-def _span(cell: Tag, attribute: str) -> int:
-    value = str(cell.get(attribute, "")).strip()
-    return max(1, min(int(value[:6]), 1000)) if value.isdecimal() else 1
+def _number(element: Tag, attribute: str) -> int:
+    value = str(element.get(attribute, "")).strip()
+    return max(1, int(value[:9])) if value.isdecimal() else 1

@@ -9,10 +9,9 @@ from xml.etree import ElementTree
 
 import anydoc
 
-from ragcache.knowledge.headings import heading_sections
 from ragcache.knowledge.records import Section
 from ragcache_ingest.readers.base import Reading, UnreadableFileError, tidy
-from ragcache_ingest.readers.tables import flatten_tables
+from ragcache_ingest.readers.markdown import by_heading
 
 MAX_UNPACKED_BYTES = 256 * 2**20
 
@@ -40,22 +39,12 @@ def _read(data: bytes, kind: Literal["docx", "pptx", "xlsx"]) -> Reading:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise UnreadableFileError(f"It unpacks to over the limit of {MAX_UNPACKED_BYTES >> 20} MiB: split it.")
     try:
-        markdown = flatten_tables(tidy(anydoc.to_markdown_bytes(data, kind, ocr="reject")))
+        markdown = anydoc.to_markdown_bytes(data, kind, ocr="reject")
     except anydoc.EncryptedError:
         raise UnreadableFileError("It is encrypted: save a copy without the password.") from None
     except anydoc.ResourceLimitError as error:
         raise UnreadableFileError(f"It is too large, over the converter's limit {error.limit}: split it.") from None
-
-    # Headings are found while a "#" that is only text is still escaped.
-    sections = [Section(0), *heading_sections(markdown)]
-    ends = [*(section.start for section in sections[1:]), len(markdown)]
-    parts, found, length = [], [], 0
-    for section, end in zip(sections, ends, strict=True):
-        if section.metadata:
-            found.append(Section(length, {"heading": _unescape(section.metadata["heading"])}))
-        parts.append(_unescape(markdown[section.start : end]))
-        length += len(parts[-1])
-    return Reading("".join(parts), found)
+    return by_heading(tidy(markdown), _unescape)
 
 
 def _unescape(markdown: str) -> str:

@@ -33,6 +33,8 @@ def read_table(grid: Iterable[list[str]], *, has_header: bool = True) -> Table:
     header, *body = (row for row in rows[first:] if row)
     if not has_header or not body or all(_NUMBER.fullmatch(cell) for cell in header):
         return Table(titles, (" | ".join(row) for row in (header, *body)))
+    if _is_grouped(header, body):
+        header = _grouped_names(header, body.pop(0))
     return Table(titles, (_named(header, row) for row in body))
 
 
@@ -50,6 +52,27 @@ def _first_full_row(rows: list[list[str]]) -> int:
         if len(row) >= width or (len(row) > width / 2 and below):
             return index
     return next(index for index, row in enumerate(rows) if row)
+
+
+def _is_grouped(top: list[str], body: list[list[str]]) -> bool:
+    """Whether the top row only names groups of columns: it has gaps, which the next row fills with words."""
+    below = body[0]
+    named = sum(map(bool, top))
+    if len(body) < 2 or named >= len(below) or not all(map(any, zip_longest(top, below))):
+        return False
+    return not _has_number(below) and (_has_number(body[1]) or named * 2 <= len(below))
+
+
+def _has_number(row: list[str]) -> bool:
+    return any(map(_NUMBER.fullmatch, row))
+
+
+def _grouped_names(top: list[str], below: list[str]) -> list[str]:
+    names, group = [], ""
+    for above, name in zip_longest(top, below, fillvalue=""):
+        group = above or group
+        names.append(name if name == group else f"{group} {name}".strip())
+    return names
 
 
 def _named(header: list[str], row: list[str]) -> str:

@@ -1,11 +1,10 @@
-"""Plain text, source code, Markdown and reStructuredText."""
+"""Plain text, source code and reStructuredText."""
 
 import re
 from collections.abc import Iterator
 
-from ragcache.knowledge.headings import Heading, heading_sections, sections_at
+from ragcache.knowledge.headings import Heading, sections_at
 from ragcache_ingest.readers.base import Reading, decode
-from ragcache_ingest.readers.tables import flatten_tables
 
 _RST_HEADING = re.compile(
     r"^(?:(?P<over>[=\-~^\"'`#*+_:.]{3,})[ \t]*\n[ \t]*)?(?P<title>\S[^\n]*)\n"
@@ -16,11 +15,6 @@ _RST_HEADING = re.compile(
 
 def read_plain(data: bytes) -> Reading:
     return Reading(decode(data))
-
-
-def read_markdown(data: bytes) -> Reading:
-    text = flatten_tables(decode(data))
-    return Reading(text, heading_sections(text))
 
 
 def read_rst(data: bytes) -> Reading:
