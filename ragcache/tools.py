@@ -7,7 +7,7 @@ from os.path import commonprefix
 from typing import Any
 
 from ragcache.errors import InputError
-from ragcache.options import Options
+from ragcache.options import Message, Options
 from ragcache.prompt.template import render
 from ragcache.prompt.tokens import Tokeniser
 from ragcache.records import ToolCall
@@ -55,11 +55,14 @@ class CallFormat:
         """The start of a call, with which the reply is made to begin where `tool_choice` demands one."""
         if options.tool_choice == "auto":
             return ""
-        names = options.tool_names if options.tool_choice == "required" else [options.tool_choice]
-        if len(names) > 1:
-            return commonprefix([self._spell("a", {}), self._spell("b", {})])  # noqa: RUF071 - these are not paths
-        # Stops short of the brace, which tokenizers merge with what follows it.
-        return commonprefix([self._spell(names[0], {}), self._spell(names[0], _ARGUMENTS)]).rstrip(" {")  # noqa: RUF071
+        functions = [tool["function"] for tool in options.tools or []]
+        allowed = [function for function in functions if options.tool_choice in ("required", function["name"])]
+        if len(allowed) > 1:
+            calls: list[tuple[str, dict[str, Any]]] = [("a", {}), ("b", {})]
+        else:
+            calls = [(allowed[0]["name"], arguments) for arguments in _unlike_arguments(allowed[0].get("parameters"))]
+        # Stops short of a brace or a space, which tokenizers merge with what follows it.
+        return commonprefix([self._spell(*call) for call in calls]).rstrip(" {")  # noqa: RUF071 - these are not paths
 
     def reader(self, options: Options, emit: Emit) -> "CallReader":
         return CallReader(self, options.tools or [], self.opening(options), emit)
@@ -67,7 +70,7 @@ class CallFormat:
     def _spell(self, name: str, arguments: dict[str, Any]) -> str:
         """What the model would generate for this call, up to the token that ends its turn."""
         call = ToolCall("123456789", name, arguments).as_dict()
-        turn = [*_ASKING, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        turn: list[Message] = [*_ASKING, {"role": "assistant", "content": "", "tool_calls": [call]}]
         text = render(self.tokeniser, turn, self._template, _TOOLS, closed=True).text
         plain = render(self.tokeniser, [*_ASKING, {"role": "assistant", "content": "\0"}], self._template, closed=True)
         return text[len(commonprefix([self._asking, text])) :].removesuffix(plain.text.partition("\0")[2])  # noqa: RUF071
@@ -131,6 +134,17 @@ class CallReader:
         if text := self._tokeniser.control_pattern.sub("", raw):
             self._text += text
             self._emit(text)
+
+
+def _unlike_arguments(schema: Any) -> list[dict[str, Any]]:
+    """Arguments that agree only as far as the schema dictates. Small models go astray before the first value."""
+    match schema:
+        case {"required": [str(key), *_], "properties": dict(properties)}:
+            text = isinstance(first := properties.get(key), dict) and first.get("type") == "string"
+            return [{key: "a"}, {key: "b" if text else 1}]
+        case {"properties": properties} if not properties and not schema.get("additionalProperties"):
+            return [{}]
+    return [{}, _ARGUMENTS]
 
 
 def _tool_call(value: Any) -> ToolCall:

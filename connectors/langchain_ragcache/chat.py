@@ -23,7 +23,7 @@ from ragcache.options import Options
 _TOOL_CHOICES: dict[object, str] = {"any": "required", True: "required", False: "auto"}
 
 
-class ChatRagCache(BaseChatModel, Options):  # type: ignore[misc]
+class ChatRagCache(BaseChatModel, Options):
     """A chat model that reuses the KV of every chunk of `rag` that its messages contain.
 
     The fields of `Options`, such as `max_tokens` and `policy`, may be given here or with a call.

@@ -19,14 +19,14 @@ def to_messages(messages: list[BaseMessage]) -> list[Message]:
 
 
 def text_chunk(text: str) -> ChatGenerationChunk:
-    return ChatGenerationChunk(message=AIMessageChunk(text))
+    return ChatGenerationChunk(message=AIMessageChunk(content=text))
 
 
 def last_chunk(answer: Answer, text: str, model: str, parallel_tool_calls: bool) -> ChatGenerationChunk:
     """Carries the tool calls and the usage."""
     usage, calls = answer.usage, answer.tool_calls if parallel_tool_calls else answer.tool_calls[:1]
     message = AIMessageChunk(
-        text,
+        content=text,
         chunk_position="last",
         tool_call_chunks=[
             tool_call_chunk(id=call.id, name=call.name, args=json.dumps(call.arguments), index=index)

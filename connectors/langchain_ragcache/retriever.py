@@ -85,7 +85,7 @@ class RagCacheRetriever(BaseRetriever):
 
     def _search(self, query: str, verbose: bool = False, **given: Any) -> list[Document]:
         """`verbose` is the callbacks' argument, which `invoke` passes on with the rest."""
-        merged = [("k", self.k), ("filter", self.filter), *given.items()]
+        merged: list[tuple[str, Any]] = [("k", self.k), ("filter", self.filter), *given.items()]
         return list(map(_document, self.rag.search(query, **{name: one for name, one in merged if one is not None})))
 
     def _offer(self, found: list[Document], given: dict[str, Any]) -> list[Document]:

@@ -34,7 +34,7 @@ _Prompt = list[Message] | str
 """Messages for the chat template, or raw text."""
 
 
-class RagCacheLLM(FunctionCallingLLM, Options):  # type: ignore[misc]
+class RagCacheLLM(FunctionCallingLLM, Options):
     """An LLM that reuses the KV of every chunk of `rag` that its prompts contain.
 
     The fields of `Options`, such as `max_tokens` and `policy`, may be given here or with a call.
