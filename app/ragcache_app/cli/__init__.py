@@ -7,7 +7,7 @@ import sys
 import typer
 
 from ragcache.errors import RagCacheError
-from ragcache_app.cli import ask, documents, measure
+from ragcache_app.cli import ask, documents, measure, serve
 from ragcache_app.cli.common import exit_status, say
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app.command()(documents.remove)
 app.command()(documents.status)
 app.command()(ask.ask)
 app.command()(ask.demo)
+app.command()(serve.serve)
 app.command()(measure.bench)
 app.command()(measure.check)
 

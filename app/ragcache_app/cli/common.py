@@ -18,11 +18,14 @@ from ragcache.knowledge.names import STATE_FILE
 from ragcache.records import Hit
 
 if TYPE_CHECKING:
-    from ragcache.api import RagCache
+    from ragcache.interface import Interface
 
 DEFAULT_KB = Path("kb")
 
-Kb = Annotated[Path, typer.Option("--kb", envvar="RAGCACHE_KB", metavar="DIR", help="The knowledge base's folder.")]
+Kb = Annotated[
+    Path,
+    typer.Option("--kb", envvar="RAGCACHE_KB", metavar="DIR", help="The knowledge base's folder, or a server's URL."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Model = Annotated[str | None, typer.Option("--model", help="A Hugging Face name or a folder. It is remembered.")]
 Backend = Annotated[str | None, typer.Option("--backend", help="'embedded', or the URL of an SGLang server.")]
@@ -42,10 +45,18 @@ _TERMINAL_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 @contextmanager
 def open_cache(
-    kb: Path, *, missing: Literal["create", "refuse", "empty"] = "refuse", **settings: Any
-) -> Iterator["RagCache"]:
-    """Open `kb`. If it does not exist yet: create it, refuse, or stand in an empty one that leaves no trace."""
+    kb: Path, *, missing: Literal["create", "refuse", "empty"] = "refuse", share: bool = False, **settings: Any
+) -> Iterator["Interface"]:
+    """Open `kb`, or go through the process that has it open. With `share`, let others go through this one.
+
+    If `kb` does not exist yet: create it, refuse, or stand in an empty one that leaves no trace.
+    """
+    from ragcache.remote import find_owner
+
     with ExitStack() as stack:
+        if owner := find_owner(kb, settings):
+            yield stack.enter_context(owner)
+            return
         if missing != "create" and not (kb / STATE_FILE).exists():
             if missing == "refuse" and not (settings.get("qdrant") or os.environ.get("RAGCACHE_QDRANT")):
                 raise InputError(f"The knowledge base {kb} is empty: run `ragcache ingest PATH`, or name another --kb.")
@@ -53,7 +64,12 @@ def open_cache(
 
         from ragcache.api import RagCache
 
-        yield stack.enter_context(RagCache(kb, **settings))
+        rag = stack.enter_context(RagCache(kb, **settings))
+        if share:
+            from ragcache_app.server import Server
+
+            stack.enter_context(Server(rag))
+        yield rag
 
 
 def exit_status(error: RagCacheError) -> int:
