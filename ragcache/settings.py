@@ -23,6 +23,8 @@ class EngineSettings(BaseSettings):
     backend_timeout: float = 300.0
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    device_budget: ByteSize = ByteSize(2 * 2**30)
+    """GPU memory for stored KV, on the embedded backend."""
     memory_budget: ByteSize = ByteSize(4 * 2**30)
     disk_budget: ByteSize = ByteSize(20 * 2**30)
 

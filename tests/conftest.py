@@ -2,14 +2,17 @@ import itertools
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from ragcache.engine import Engine
 from ragcache.settings import EngineSettings
-from tests.support import save_tiny_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
 for name in [name for name in os.environ if name.startswith("RAGCACHE_") and not name.startswith("RAGCACHE_TEST_")]:
     del os.environ[name]
@@ -17,6 +20,8 @@ for name in [name for name in os.environ if name.startswith("RAGCACHE_") and not
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    from tests.support import save_tiny_model  # imports transformers, and with it Triton
+
     return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
 
 

@@ -1,29 +1,32 @@
 """Causal attention for rows that stand at scattered positions."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from ragcache.fusion.protocol import Model, send
+from ragcache.fusion.protocol import Attention, Model, send
 
 TILE_ROWS = 64
 GPU_TILE_ROWS = 1024
 
 
-class CausalAttention:
-    """Row i attends to the keys up to `positions[i]`, which must ascend. Made once for a pass, called per layer.
+def causal(positions: Tensor, model: Model, end: int) -> Attention:
+    """Attention for rows at ascending `positions` over `end` keys, of which each sees those up to its own."""
+    return partial(_attend, causal=True) if len(positions) == end else model.kernels.causal(positions, model)
 
-    Rows go in tiles, and a tile never reads the keys past its last position.
-    """
+
+class TiledAttention:
+    """`Kernels.causal` in plain PyTorch. Rows go in tiles, and a tile never reads the keys past its last position."""
 
     def __init__(self, positions: Tensor, model: Model) -> None:
-        self.end = int(positions[-1]) + 1
-        self._whole = len(positions) == self.end
+        positions = positions.cpu()
         size = TILE_ROWS if model.device.type == "cpu" else GPU_TILE_ROWS
         # The prompt's opening gets tiles of its own: beside later rows it would read all of their keys.
         opening = int((positions - positions[0] == torch.arange(len(positions))).sum())
         runs = positions.tensor_split([opening]) if size // 8 <= opening < len(positions) else [positions]
-        tiles = [] if self._whole else [tile for run in runs for tile in run.tensor_split(-(-len(run) // size))]
+        tiles = [tile for run in runs for tile in run.tensor_split(-(-len(run) // size))]
         self._sizes = [len(tile) for tile in tiles]
         # Only the stretch that a tile spans is kept of its mask, so the masks together grow linearly.
         self._masks: list[tuple[int, Tensor]] = []
@@ -33,8 +36,6 @@ class CausalAttention:
             self._masks.append((first, torch.zeros_like(hidden, dtype=model.dtype).masked_fill_(hidden, -torch.inf)))
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        if self._whole:
-            return _attend(queries, keys[:, : self.end], values[:, : self.end], scale, causal=True)
         parts = []
         for tile, (first, mask) in zip(queries.split(self._sizes, 1), self._masks, strict=True):
             end = first + mask.shape[1]

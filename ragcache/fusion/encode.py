@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ragcache.fusion.attention import CausalAttention, last_rows_weights
+from ragcache.fusion.attention import causal, last_rows_weights
 from ragcache.fusion.plan import Framing
 from ragcache.fusion.protocol import Model, Projections
 from ragcache.store.entry import ANCHOR_SHARE, Entry
@@ -21,7 +21,7 @@ class Encoder:
         self.model, self.framing = model, framing
         self._lead_in: list[tuple[Tensor, Tensor]] = []
         positions = torch.arange(len(framing.lead_in))
-        attention = CausalAttention(positions, model)
+        attention = causal(positions, model, len(positions))
 
         def attend(new: Projections) -> Tensor:
             self._lead_in.append((new.keys.clone(), new.values.clone()))
@@ -58,16 +58,16 @@ class _Encoding:
         self._model, self._tokens, self._asked = model, list(tokens), len(framing.instruction)
         self._own = slice(len(framing.lead_in), len(framing.lead_in) + len(tokens))
         self.positions = torch.arange(self._own.start, self._own.stop + self._asked)
-        self.attention = CausalAttention(self.positions, model)
+        self.attention = causal(self.positions, model, self._own.stop + self._asked)
         self._rotation = model.rotation(self.positions[: len(tokens)])
         self._scores: list[Tensor] = []
 
     def record(self, seen: Projections) -> None:
         keys = self._model.all_ranks(self._rotation.undo(seen.keys[:, self._own]))
         if seen.layer == 0:
-            self._kv = keys.new_empty(2, self._model.layers, *keys.shape)
-        self._kv[0, seen.layer] = keys
-        self._kv[1, seen.layer] = self._model.all_ranks(seen.values[:, self._own])
+            self._kv = keys.new_empty(self._model.layers, 2, *keys.shape)
+        self._kv[seen.layer, 0] = keys
+        self._kv[seen.layer, 1] = self._model.all_ranks(seen.values[:, self._own])
         weights = last_rows_weights(seen.queries[:, -self._asked :], seen.keys, seen.scale)
         self._scores.append(weights.amax((0, 1))[self._own])
 
@@ -75,4 +75,4 @@ class _Encoding:
         scores = self._model.all_ranks(torch.stack(self._scores)[None]).amax(0)
         scores[:, :LEADING_ANCHORS] = torch.inf
         count = min(len(self._tokens), max(LEADING_ANCHORS, math.ceil(ANCHOR_SHARE * len(self._tokens))))
-        return Entry(self._tokens, self._kv[0], self._kv[1], scores.topk(count).indices.sort().values)
+        return Entry(self._tokens, self._kv, scores.topk(count).indices.sort().values)

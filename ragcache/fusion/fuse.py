@@ -2,18 +2,18 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
 from ragcache.fusion.context import Context
 from ragcache.fusion.plan import Plan
+from ragcache.fusion.protocol import send
 from ragcache.fusion.selectors import SELECTORS
 
 
 class Repair(NamedTuple):
     chosen: Tensor
-    """The recomputed positions."""
+    """The recomputed positions, on the device."""
     scores: Tensor | None
     """The selector's score for each placed token, if it was asked."""
     hidden: Tensor | None
@@ -23,22 +23,21 @@ class Repair(NamedTuple):
 def fuse(context: Context, plan: Plan, *, output: bool) -> Repair:
     """Fills the cache. Without `output` the tokens after the last piece are left for the engine's own forward pass."""
     chosen, scores = select(context, plan)
-    fresh = context.fresh if output else context.fresh[context.fresh < context.pieces[-1].end]
-    rows = torch.cat([chosen, fresh]).sort().values
-    hidden = context.compute(rows, output=output) if len(rows) else None
-    context.place_remaining()
+    hidden = context.compute(len(context.tokens) if output else context.pieces[-1].end, chosen, output=output)
+    for layer in range(context.model.layers):  # if no token was run
+        context.placement.place(layer)
     return Repair(chosen, scores, hidden)
 
 
 def select(context: Context, plan: Plan) -> tuple[Tensor, Tensor | None]:
     """The placed positions to recompute, one global top share of the selector's scores; and those scores."""
-    recipe, placed = plan.recipe, context.placed
+    recipe, placed = plan.recipe, context.placement.slots
     selector = SELECTORS[recipe.selector]
     ratio = selector.default_ratio(context) if recipe.ratio is None else recipe.ratio
     count = round(ratio * len(placed))
     if count in (0, len(placed)):
         return placed[:count], None
-    scores = selector.score(context, plan).cpu()  # the one wait for the device: the choice shapes the next pass
+    scores = send(selector.score(context, plan), context.model)
     return placed[smooth(scores, recipe.smoothing).topk(count, sorted=False).indices], scores
 
 

@@ -1,13 +1,14 @@
 """The probe: runs the question over the placed KV to see where it looks."""
 
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from ragcache.fusion.attention import CausalAttention, last_rows_weights
+from ragcache.fusion.attention import causal
 from ragcache.fusion.context import Context
-from ragcache.fusion.protocol import Projections
+from ragcache.fusion.protocol import Attention, Projections
 
 MAX_LEAD_ROWS = 64
 """An uncached opening up to this long rides along with the question. A longer one is cheaper to compute once."""
@@ -24,26 +25,29 @@ def question_attention(
     model = context.model
     if context.pieces[0].start - context.prefix > MAX_LEAD_ROWS:
         context.extend_prefix()
-    lead = context.fresh[: context.pieces[0].start - context.prefix]
+    lead = context.fresh(context.pieces[0].start)
     asked = torch.arange(len(question))
     start = max(context.pieces[-1].end, len(context.tokens) - len(question))
     opening, scores = context.pieces[0].start, []
 
+    @lru_cache(1)
+    def attention(end: int) -> Attention:
+        return causal(torch.cat([lead, asked + end - len(question)]), model, end)
+
     def attend(new: Projections) -> Tensor | None:
         scored = new.layer in layers
-        stored = context.anchors(new.layer) if anchors and not scored else context.place(new.layer)
+        stored = (context.placement.anchors if anchors and not scored else context.placement.layer)(new.layer)
         exact = context.cache.read(new.layer, context.prefix)
         keys, values = (
             torch.cat([before, own[:, : len(lead)], placed, own[:, len(lead) :]], 1)
             for before, placed, own in zip(exact, stored, (new.keys, new.values), strict=True)
         )
         if scored:
-            weights = last_rows_weights(new.queries[:, len(lead) :], keys, new.scale)
-            scores.append(weights.mean((0, 1))[opening : -len(question)])
+            received = model.kernels.received(new.queries[:, len(lead) :], keys, new.scale)
+            scores.append(received[opening : -len(question)])
             if len(scores) == len(layers):
                 return None
-        rows = torch.cat([lead, asked + keys.shape[1] - len(question)])
-        return CausalAttention(rows, model)(new.queries, keys, values, new.scale)
+        return attention(keys.shape[1])(new.queries, keys, values, new.scale)
 
     tokens = torch.cat([context.tokens[lead], torch.tensor(question)])
     model.run(tokens, torch.cat([lead, (asked + start).clamp_(max=model.window - 1)]), attend)

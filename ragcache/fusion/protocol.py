@@ -1,10 +1,10 @@
 """What fusion needs from an inference engine. Every tensor of heads is [heads, tokens, dim].
 
-Tokens and positions stay on the host, where reading them does not wait for the device. `Model.run` and
-`Model.rotation` take them from there; `Cache.write` takes them on the device.
+Tokens and positions may be on the host or on the device, but those on the device are never read back, which would
+wait for it. `Cache` takes positions on the device.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -39,6 +39,24 @@ def call_attend(attend: Attend, new: Projections) -> Tensor:
     return output.transpose(0, 1)
 
 
+Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+"""From queries, keys, values and a scale to the output, shaped like the queries."""
+
+
+class Kernels(NamedTuple):
+    """The steps of fusion whose fastest form depends on the device."""
+
+    name: str
+    causal: Callable[[Tensor, "Model"], Attention]
+    """Attention in which row i sees the keys up to `positions[i]`, which ascend. Made once for a pass."""
+    received: Callable[[Tensor, Tensor, float], Tensor]
+    """Each key's mean weight, in float32, over queries whose own keys are the last."""
+    fetch: Callable[[Sequence[Tensor], "Model"], Callable[[], list[Tensor]]]
+    """May start to bring tensors to the device. The function that it returns gives them there."""
+    layers_at_once: int
+    """How many layers of stored KV are placed together."""
+
+
 class Model(Protocol):
     """A decoder, or one tensor-parallel rank of it."""
 
@@ -51,6 +69,7 @@ class Model(Protocol):
     """The most tokens that one pass should run."""
     heads: slice
     """This rank's share of the KV heads."""
+    kernels: Kernels
 
     def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
         """Runs tokens at any positions. Returns the last one's final hidden state, unless `attend` ended the pass."""
@@ -73,3 +92,6 @@ class Cache(Protocol):
         """Keys and values of the positions before `end`."""
 
     def write(self, layer: int, positions: Tensor, keys: Tensor, values: Tensor) -> None: ...
+
+    def write_layers(self, first: int, positions: Tensor, kv: Tensor) -> None:
+        """Writes [layers, 2, heads, tokens, dim], keys before values, from layer `first` on."""

@@ -36,11 +36,11 @@ class PromptBuilder:
 
     def build(self, source: Sequence[Message] | str, options: Options, spans: Recogniser) -> Prompt:
         if isinstance(source, str):
-            text, plain, turn = clean_text(source), [], source
+            text, plain, turns = clean_text(source), [], [source]
         else:
             messages = clean_messages(source)
             text, plain = render(self.tokeniser, messages, self.template, options.tools)
-            turn = next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
+            turns = [message["content"] for message in messages if message["role"] == "user"]
         if len(text) > self.window * MAX_CHARS_PER_TOKEN:
             raise self._too_long(f"{len(text):,} characters")
         matches = spans.find(text)
@@ -59,7 +59,8 @@ class PromptBuilder:
             free = range(chunks[-1][1].end if chunks else 1, len(tokens.ids) - 1)
             if alignment := align(tokens, self.chunk_tokens(match.text), match.start, free):
                 chunks.append((match.text, alignment))
-        question = question_tokens(text, tokens, matches, turn, options.question) if chunks else []
+        earlier, turn = ["", "", *turns][-2:]
+        question = question_tokens(text, tokens, matches, turn, options.question, earlier) if chunks else []
         return Prompt(text, tokens, chunks, question)
 
     def _chunk_tokens(self, text: str) -> Tokens:

@@ -10,6 +10,7 @@ from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.runtime_context import get_forward
 from torch import Tensor
 
+from ragcache.fusion.kernels import choose_kernels
 from ragcache.fusion.protocol import Attend, PassEnded, Projections, call_attend, send
 from ragcache.fusion.rotation import Rotation
 
@@ -39,9 +40,10 @@ class SGLangModel:
         self.vocabulary: int = context.model_config.vocab_size
         own = self.attentions[0].tp_k_head_num
         self.heads = slice(self.rank * own, (self.rank + 1) * own)
+        self.kernels = choose_kernels(self, context.model_config.hf_config, self._ranks)
 
     def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
-        length, placed = int(positions.max()) + 1, send(positions, self)
+        length, placed = len(positions), send(positions, self)
         batch = ForwardBatch(
             forward_mode=ForwardMode.EXTEND,
             batch_size=1,
@@ -112,3 +114,7 @@ class PoolCache:
         keys, values = (side.transpose(0, 1).clone(memory_format=torch.contiguous_format) for side in (keys, values))
         slots = KVWriteLoc(self._slots[positions])
         self._pool.layer(layer).store(attention, slots, keys, values, attention.k_scale, attention.v_scale)
+
+    def write_layers(self, first: int, positions: Tensor, kv: Tensor) -> None:
+        for layer, (keys, values) in enumerate(kv, first):  # the pool has a buffer for each layer
+            self.write(layer, positions, keys, values)

@@ -10,8 +10,9 @@ import torch
 from sglang.srt.managers.req_types import FINISH_ABORT
 from torch import Tensor
 
-from ragcache.fusion.context import Context, Piece, usable_pieces
-from ragcache.fusion.fuse import fuse
+from ragcache.fusion.context import Context, usable_pieces
+from ragcache.fusion.fuse import Repair, fuse
+from ragcache.fusion.placement import Piece
 from ragcache.fusion.plan import Reuse
 from ragcache.sglang_plugin.adapter import PoolCache
 from ragcache.sglang_plugin.service import JOB, Job, Service
@@ -25,6 +26,7 @@ class Forward:
 
     def __init__(self, service: Service) -> None:
         self._service, self._model = service, service.model
+        self._unreported: list[tuple[Job, Repair]] = []
 
     @torch.no_grad()
     def prepare(self, batch: Any) -> Any:
@@ -38,6 +40,14 @@ class Forward:
                 if request.customized_info is None or FIELD not in request.customized_info:
                     request.customized_info = {**(request.customized_info or {}), FIELD: [job.reply]}
         return _without_leading_rows(batch, skipped) if any(skipped) else batch
+
+    def report(self) -> None:
+        """Reads the repairs back from the device. SGLang's own pass has been queued, so the device does not idle."""
+        while self._unreported:
+            job, repair = self._unreported.pop()
+            job.reply["reuse"]["recomputed"] = repair.chosen.tolist()
+            if job.spec and job.spec.scores and repair.scores is not None:
+                job.reply["scores"] = repair.scores.tolist()
 
     def _advance(self, request: Any, job: Job, start: int, stop: int) -> int:
         """Handles the prefill round over `start`..`stop`, and returns how many of its leading rows are done."""
@@ -80,15 +90,13 @@ class Forward:
         repair = fuse(context, job.spec.plan, output=False)
         if not request.retracted_stain:
             request.cached_tokens += len(context.placed) - len(repair.chosen)
-            placed = [(piece.start, piece.end) for piece in pieces]
-            job.reply["reuse"] |= {"placed": placed, "recomputed": repair.chosen.tolist()}
-        if job.spec.scores and repair.scores is not None:
-            job.reply["scores"] = repair.scores.tolist()
+            job.reply["reuse"]["placed"] = [(piece.start, piece.end) for piece in pieces]
+            self._unreported.append((job, repair))
 
     def _catch_up(self, request: Any, tokens: list[int], prefix: int, start: int) -> None:
         """Computes, exactly, the rounds that were skipped for a fusion that then failed."""
         context = Context(self._model, PoolCache(self._model, request, start), tokens[:start], prefix)
-        context.compute(context.fresh, output=False)
+        context.compute(start, output=False)
 
     def _attempt(self, job: Job, work: Callable[[], None]) -> bool:
         """Whether `work` succeeded on every rank. One that went its own way would hang the others."""

@@ -53,6 +53,8 @@ def _around_sleep(original: Callable[..., Any], scheduler: Any) -> None:
 
 
 def _around_forward(original: Callable[..., Any], worker: Any, batch: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if _forward and batch is not None and batch.forward_mode.is_extend():
-        batch = _forward.prepare(batch)
-    return original(worker, batch, *args, **kwargs)
+    if not (_forward and batch is not None and batch.forward_mode.is_extend()):
+        return original(worker, batch, *args, **kwargs)
+    result = original(worker, _forward.prepare(batch), *args, **kwargs)
+    _forward.report()
+    return result

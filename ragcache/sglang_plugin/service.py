@@ -88,6 +88,6 @@ class Service:
             for span, entry in zip(spec.chunks, entries, strict=True):
                 # The key comes from the tokens that were run, so no client can put other KV under it.
                 key = Key.derive(self.info["fingerprint"], spec.tenant, span, spec.framing.lead_in, entry.tokens)
-                self._store.put(key, entry.to("cpu"), to_disk=self.model.rank == 0)
+                self._store.put(key, entry.on_host(), to_disk=self.model.rank == 0)
         except Exception:
             logger.exception("ragcache: KV was not stored")

@@ -63,7 +63,10 @@ def start_service(context: Any) -> Service:
         "number_bytes": model.dtype.itemsize,
     }
     memory = _size("RAGCACHE_MEMORY_BUDGET", "8GiB") // context.tp_size  # each rank holds its own copy
-    return Service(model, Store(Path(directory), memory, _size("RAGCACHE_DISK_BUDGET", "100GiB")), info)
+    store = Store(Path(directory), memory, _size("RAGCACHE_DISK_BUDGET", "100GiB"))
+    if model.device.type == "cuda":  # SGLang has planned the GPU's memory, so none is taken unasked
+        store.attach(model.device, _size("RAGCACHE_DEVICE_BUDGET", "0"))
+    return Service(model, store, info | {"kernels": model.kernels.name})
 
 
 def unsupported(arguments: Any, config: Any, tp_size: int) -> Iterator[str]:

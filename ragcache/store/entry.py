@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ragcache.store.keys import Key
@@ -22,11 +23,10 @@ class DamagedEntryError(Exception):
 
 
 class Anchors(NamedTuple):
-    """Each layer's most-attended tokens: `offsets` [layers, anchors], and KV [layers, heads, anchors, dim]."""
+    """Each layer's most-attended tokens: `offsets` [layers, anchors], and `kv` [layers, 2, heads, anchors, dim]."""
 
     offsets: Tensor
-    keys: Tensor
-    values: Tensor
+    kv: Tensor
 
 
 class Source(Protocol):
@@ -39,8 +39,8 @@ class Source(Protocol):
     def resident(self) -> bool:
         """Whether layers cost no I/O. Does not change."""
 
-    def layer(self, index: int) -> tuple[Tensor, Tensor]:
-        """Keys and values, each [heads, tokens, dim]."""
+    def layers(self, which: slice) -> Tensor:
+        """[layers, 2, heads, tokens, dim], keys before values."""
 
     def anchors(self) -> Anchors: ...
 
@@ -49,29 +49,29 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Entry:
-    """An entry in memory: `keys` and `values` are [layers, heads, tokens, dim]."""
+    """An entry in memory. `kv` is [layers, 2, heads, tokens, dim], so that a run of layers is one block."""
 
     tokens: list[int]
-    keys: Tensor
-    values: Tensor
+    kv: Tensor
     anchor_offsets: Tensor
 
     resident = True
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
-        return self.keys.nbytes + self.values.nbytes + self.anchor_offsets.nbytes
+        # PyTorch hands out pinned memory in powers of two.
+        kv = 1 << (self.kv.nbytes - 1).bit_length() if self.kv.is_pinned() else self.kv.nbytes
+        return kv + self.anchor_offsets.nbytes
 
-    def layer(self, index: int) -> tuple[Tensor, Tensor]:
-        return self.keys[index], self.values[index]
+    def layers(self, which: slice) -> Tensor:
+        return self.kv[which]
 
     def anchors(self) -> Anchors:
-        _, heads, _, dim = self.keys.shape
-        index = self.anchor_offsets[:, None, :, None].expand(-1, heads, -1, dim)
-        return Anchors(self.anchor_offsets, self.keys.gather(2, index), self.values.gather(2, index))
+        index = self.anchor_offsets[:, None, None, :, None].to(self.kv.device)
+        return Anchors(self.anchor_offsets, self.kv.take_along_dim(index, 3))
 
     def whole(self) -> Entry:
         return self
 
-    def to(self, device: str) -> Entry:
-        return Entry(self.tokens, self.keys.to(device), self.values.to(device), self.anchor_offsets.to(device))
+    def on_host(self) -> Entry:
+        return Entry(self.tokens, self.kv.cpu(), self.anchor_offsets.cpu())

@@ -21,8 +21,7 @@ _UNREADABLE = (OSError, SafetensorError, KeyError, ValueError, RuntimeError)
 def serialise(key: Key, entry: Entry) -> bytes:
     tensors = {"tokens": torch.tensor(entry.tokens, dtype=torch.int32)}
     tensors |= {f"anchors.{name}": part for name, part in entry.anchors()._asdict().items()}
-    for index in range(len(entry.keys)):
-        tensors[f"keys.{index}"], tensors[f"values.{index}"] = entry.layer(index)
+    tensors |= {f"layers.{index}": kv for index, kv in enumerate(entry.kv)}
     checksums = {name: _checksum(key, name, tensor) for name, tensor in tensors.items()}
     return save(tensors, {"format": str(FORMAT_VERSION), **checksums})
 
@@ -38,8 +37,8 @@ class EntryFile:
 
     resident = False
 
-    def __init__(self, key: Key, path: Path) -> None:
-        self.key = key
+    def __init__(self, key: Key, path: Path, *, pinned: bool = False) -> None:
+        self.key, self._pinned = key, pinned
         try:
             # Not mapped: touching a mapped file that has been truncated kills the process.
             self._file = safe_open(path, "pt", backend="pread")
@@ -50,38 +49,35 @@ class EntryFile:
             raise DamagedEntryError(key, f"not format {FORMAT_VERSION}")
         self.tokens: list[int] = self._read("tokens").tolist()
         self._offsets = self._read("anchors.offsets")
-        self.layers = len(self._offsets)
+        self.depth = len(self._offsets)
         self._lock = threading.Lock()
         self._loaded: set[int] = set()
-        self._kv: Tensor | None = None
+        self._kv = torch.empty(0)
 
-    def layer(self, index: int) -> tuple[Tensor, Tensor]:
-        kv = self._load(index)
-        return kv[0, index], kv[1, index]
+    def layers(self, which: slice) -> Tensor:
+        for index in range(self.depth)[which]:
+            if index not in self._loaded:
+                self._load(index)
+        return self._kv[which]
 
     def anchors(self) -> Anchors:
-        return Anchors(self._offsets, self._read("anchors.keys"), self._read("anchors.values"))
+        return Anchors(self._offsets, self._read("anchors.kv"))
 
     def whole(self) -> Entry:
         """Reads the layers that remain. The result shares their memory."""
-        for index in range(self.layers):
-            kv = self._load(index)
-        return Entry(self.tokens, kv[0], kv[1], self._offsets)
+        return Entry(self.tokens, self.layers(slice(None)), self._offsets)
 
     @torch.inference_mode()
-    def _load(self, index: int) -> Tensor:
-        if self._kv is not None and index in self._loaded:
-            return self._kv
+    def _load(self, index: int) -> None:
         with self._lock:
-            if self._kv is None or index not in self._loaded:
-                keys, values = self._read(f"keys.{index}"), self._read(f"values.{index}")
-                if self._kv is None:
-                    self._kv = keys.new_empty(2, self.layers, *keys.shape)
-                # Through numpy, because torch would start a second team of threads beside the model's.
-                for target, part in zip(self._kv[:, index], (keys, values), strict=True):
-                    target.view(torch.uint8).numpy()[...] = part.view(torch.uint8).numpy()
-                self._loaded.add(index)
-            return self._kv
+            if index in self._loaded:
+                return
+            layer = self._read(f"layers.{index}")
+            if not self._loaded:
+                self._kv = torch.empty(self.depth, *layer.shape, dtype=layer.dtype, pin_memory=self._pinned)
+            # Through numpy, because torch would start a second team of threads beside the model's.
+            self._kv[index].view(torch.uint8).numpy()[...] = layer.view(torch.uint8).numpy()
+            self._loaded.add(index)
 
     def _read(self, name: str) -> Tensor:
         try:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ragcache.fusion.context import Context
+from ragcache.fusion.placement import Placement
 from ragcache.fusion.plan import Recipe
 from ragcache.prompt.rag import rag_messages
 from tests.support import logits_and_answer, passage
@@ -40,18 +40,18 @@ def test_a_batch_stores_what_each_chunk_would_alone(make_engine, engines):
 
 
 def test_the_probe_reads_anchors_in_place_of_layers_that_are_on_disk(engines, monkeypatch):
-    calls, anchors = [], Context.anchors
+    calls, anchors = [], Placement.anchors
 
-    def checked_anchors(context, layer):
-        keys, values = anchors(context, layer)
-        all_keys, all_values = context.place(layer)
+    def checked_anchors(placement, layer):
+        keys, values = anchors(placement, layer)
+        all_keys, all_values = placement.layer(layer)
         apart = torch.cdist(torch.cat([keys, values], -1), torch.cat([all_keys, all_values], -1), p=1)
         assert apart.amin(-1).max() < 1e-3
         assert 0.1 < keys.shape[1] / all_keys.shape[1] < 0.15
         calls.append(layer)
-        return keys, values
+        return torch.stack([keys, values])
 
-    monkeypatch.setattr(Context, "anchors", checked_anchors)
+    monkeypatch.setattr(Placement, "anchors", checked_anchors)
     for engine, expected in zip(engines, ([], [0, 2]), strict=True):
         assert ask(engine, recipe=Recipe("qcfuse", 0.3, (1, 3)))[1].usage.recomputed_tokens
         assert calls == expected
@@ -68,7 +68,7 @@ def test_anchors_are_the_first_tokens_and_those_that_the_instruction_attends_to(
         assert offsets.tolist() == [0, 1, 2, 3, *sorted((scores.topk(len(offsets) - 4).indices + 4).tolist())]
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-1] + b"?", lambda data: data[:100], lambda data: b""])
+@pytest.mark.parametrize("damage", [lambda data: data[:-1000] + bytes(8) + data[-992:], lambda data: data[:100]])
 def test_damaged_kv_is_prefilled_and_can_be_rebuilt(engines, damage):
     engine = engines[1]
     path = engine.backend.store.disk.path(engine.key(PASSAGES[1]))

@@ -16,7 +16,7 @@ from ragcache.prompt.recognise import Recogniser
 from ragcache.sglang_plugin.wire import Spec
 from ragcache.store.keys import digest, span_id
 from tests.sglang.conftest import FAILING_WORD
-from tests.sglang.server import PLUGIN, Server
+from tests.sglang.server import API_KEY, PLUGIN, Server
 from tests.support import passage, run, save_tiny_model
 
 PASSAGES = [passage(seed, 100) for seed in range(4)]
@@ -179,7 +179,7 @@ def test_kv_outlasts_a_restart_and_a_change_of_tensor_parallel_size(tmp_path, ma
         assert_equals_plain_sglang(client)
 
     env = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
-    with Server(model, tmp_path / "server", *PLUGIN, "--tp-size", 2, env=env) as server:
+    with Server(model, tmp_path / "server", *PLUGIN, "--tp-size", 2, "--admin-api-key", API_KEY, env=env) as server:
         damaged = Client(server, make_engine)
         assert_agrees_with_embedded(damaged, make_engine, monkeypatch)
         assert_equals_plain_sglang(damaged)

@@ -11,11 +11,11 @@ def key(number, tenant=TENANT):
 
 
 def entry(seed, dtype=torch.float32, tokens=16):
-    keys, values = torch.randn(2, 3, 2, tokens, 8, generator=torch.Generator().manual_seed(seed)).to(dtype)
-    return Entry(list(range(seed, seed + tokens)), keys, values, torch.tensor([[0, 1, 5], [0, 2, 3], [0, 1, 9]]))
+    kv = torch.randn(3, 2, 2, tokens, 8, generator=torch.Generator().manual_seed(seed)).to(dtype)
+    return Entry(list(range(seed, seed + tokens)), kv, torch.tensor([[0, 1, 5], [0, 2, 3], [0, 1, 9]]))
 
 
 def assert_equal(actual, expected):
     assert actual.tokens == expected.tokens
-    for name in ("keys", "values", "anchor_offsets"):
+    for name in ("kv", "anchor_offsets"):
         assert torch.equal(getattr(actual, name), getattr(expected, name))

@@ -28,11 +28,11 @@ def test_an_entry_comes_back_as_it_was(opened, dtype):
 
 
 def test_a_layer_and_the_anchors_load_alone(opened):
-    file = opened(DATA.replace(entry(0).values[2].numpy().tobytes(), bytes(entry(0).values[2].nbytes)))
-    assert all(map(torch.equal, file.layer(1), entry(0).layer(1)))
+    file = opened(DATA.replace(entry(0).kv[2].numpy().tobytes(), bytes(entry(0).kv[2].nbytes)))
+    assert torch.equal(file.layers(slice(2)), entry(0).kv[:2])
     assert all(map(torch.equal, file.anchors(), entry(0).anchors()))
-    with pytest.raises(DamagedEntryError, match=r"values\.2 fails its checksum"):
-        file.layer(2)
+    with pytest.raises(DamagedEntryError, match=r"layers\.2 fails its checksum"):
+        file.layers(slice(2, 3))
 
 
 @given(st.integers(0, len(DATA) - 1) | st.integers(0, 1200), st.integers(0, 7))

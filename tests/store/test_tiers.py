@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
 
 from ragcache.store import disk
 from ragcache.store.format import serialise
@@ -115,3 +116,16 @@ def test_the_folder_is_private_and_a_pickle_in_its_index_is_never_run(store, tmp
     with store() as tiers:
         assert_equal(tiers.load([key(0)])[key(0)], entry(0))
     assert not (tmp_path / "ran").exists()
+
+
+def test_used_entries_reach_the_device_tier_and_erasure_does_too(store):
+    with store() as tiers:
+        tiers.attach(torch.device("cpu"), 2 * MEMORY_BYTES)
+        fill(tiers, 3)
+        tiers.load([key(0), key(1), key(2)])
+        tiers.settle()
+        assert_equal(tiers.load([key(2)])[key(2)], entry(2))
+        figures = tiers.figures()
+        assert (figures["lookups"]["device"], figures["evictions"]["device"]) == (1, 1)
+        tiers.drop(TENANT, [key(2).span])
+        assert (tiers.figures()["bytes"]["device"], key(2) in tiers) == (MEMORY_BYTES, False)

@@ -62,7 +62,10 @@ class EmbeddedBackend:
         from ragcache.backends.embedded.hardware import choose_hardware
         from ragcache.backends.embedded.runner import Runner
 
-        return Runner(self.checkpoint, *choose_hardware(self._settings), self.store, self._prefixes)
+        device, dtype = choose_hardware(self._settings)
+        if device.type == "cuda":
+            self.store.attach(device, self._settings.device_budget)
+        return Runner(self.checkpoint, device, dtype, self.store, self._prefixes)
 
     def warm_up(self) -> None:
         self.executor.submit(lambda: self.runner).result()

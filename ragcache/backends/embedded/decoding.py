@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ragcache.backends.embedded.model import TransformersModel
-from ragcache.fusion.attention import CausalAttention, attend_to_all
+from ragcache.fusion.attention import attend_to_all, causal
 from ragcache.fusion.protocol import Projections, send
 
 
@@ -22,11 +22,11 @@ class Decoding(Protocol):
 
 
 class Workspace:
-    """Fusion's `Cache`, in one tensor [2, layers, heads, capacity, dim]: the only copy of a request's KV."""
+    """Fusion's `Cache`, in one tensor [layers, 2, heads, capacity, dim]: the only copy of a request's KV."""
 
     def __init__(self, kv: Tensor) -> None:
         self.kv = kv
-        self._layers = list(zip(kv[0].unbind(), kv[1].unbind(), strict=True))
+        self._layers = [layer.unbind() for layer in kv]
 
     def read(self, layer: int, end: int) -> tuple[Tensor, Tensor]:
         keys, values = self._layers[layer]
@@ -35,6 +35,9 @@ class Workspace:
     def write(self, layer: int, positions: Tensor, keys: Tensor, values: Tensor) -> None:
         for target, source in zip(self._layers[layer], (keys, values), strict=True):
             target.index_copy_(1, positions, source)
+
+    def write_layers(self, first: int, positions: Tensor, kv: Tensor) -> None:
+        self.kv[first : first + len(kv)].index_copy_(3, positions, kv)
 
 
 class WorkspaceDecoding:
@@ -60,7 +63,7 @@ class WorkspaceDecoding:
         positions = torch.arange(self._length, self._length + len(tokens))
         slots = send(positions, self._model)
         self._length += len(tokens)
-        attention = attend_to_all if len(tokens) == 1 else CausalAttention(positions, self._model)
+        attention = attend_to_all if len(tokens) == 1 else causal(positions, self._model, self._length)
 
         def attend(new: Projections) -> Tensor:
             self._workspace.write(new.layer, slots, new.keys, new.values)

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from ragcache.errors import InputError
 from ragcache.settings import EngineSettings
 
+FEW_ROWS = 96
+
 
 def choose_hardware(settings: EngineSettings) -> tuple[torch.device, torch.dtype]:
     """`auto` is the fastest dtype that the device runs natively. Emulated bfloat16 is slower than float32."""
@@ -26,29 +28,34 @@ def _has_bfloat16() -> bool:
     return any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
 
 
-def pack_weights(decoder: nn.Module, dtype: torch.dtype) -> None:
-    """On an x86 CPU, stores each linear layer in oneDNN's own layout, into which every call would otherwise copy it.
+def tune_linear_layers(network: nn.Module, dtype: torch.dtype) -> None:
+    """On an x86 CPU, runs linear layers through oneDNN where that is faster. They then have no gradients.
 
-    That copy is a third of the cost of a pass over a few dozen tokens. Packed layers have no gradients.
+    With AVX-512, each weight is stored in oneDNN's own layout, into which every call would otherwise copy it. With
+    AVX2 that layout is slower on long prompts, so weights stay as they are and only passes of few rows use oneDNN.
     """
+    vectors = torch.backends.cpu.get_cpu_capability()
     native = dtype == torch.float32 or (dtype == torch.bfloat16 and _has_bfloat16())
-    if not (
-        native and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    ):
+    if not (native and torch.backends.mkldnn.is_available() and vectors.startswith("AVX")):
         return
-    for parent in list(decoder.modules()):
+    # The output layer may share its weight with the embedding, so packing it would take a second copy.
+    for parent in list((network.get_submodule("model") if vectors == "AVX512" else network).modules()):
         for name, child in parent.named_children():
             if type(child) is nn.Linear and child.weight.is_cpu:
-                setattr(parent, name, _PackedLinear(child))
+                setattr(parent, name, _OneDnnLinear(child, packed=vectors == "AVX512"))
 
 
-class _PackedLinear(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
+class _OneDnnLinear(nn.Module):
+    def __init__(self, linear: nn.Linear, *, packed: bool) -> None:
         super().__init__()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 256)
+        self._weight, self._packed = linear.weight.detach(), packed
         self._bias = None if linear.bias is None else linear.bias.detach()
-        linear.weight = nn.Parameter(torch.empty(0))  # frees the plain layout before the next layer is packed
+        if packed:
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 256)
+            linear.weight = nn.Parameter(torch.empty(0))  # frees the plain layout before the next layer is packed
 
     def forward(self, rows: Tensor) -> Tensor:
+        if not self._packed and rows.numel() > FEW_ROWS * rows.shape[-1]:
+            return nn.functional.linear(rows, self._weight, self._bias)
         output: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, self._weight, self._bias, "none", [], "")
         return output

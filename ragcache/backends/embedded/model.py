@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from ragcache.checkpoint import Checkpoint
+from ragcache.fusion.kernels import choose_kernels
 from ragcache.fusion.protocol import Attend, PassEnded, Projections, call_attend, send
 from ragcache.fusion.rotation import Rotation
 
@@ -43,6 +44,7 @@ class TransformersModel:
         self.max_rows = self.window
         self.device: torch.device = network.device
         self.dtype: torch.dtype = network.dtype
+        self.kernels = choose_kernels(self, network.config)
         self.cancelled = threading.Event()
         """Set by another thread, it ends the pass at the next layer with `CancelledError`."""
 

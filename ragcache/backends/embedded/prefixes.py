@@ -23,7 +23,7 @@ class _Prefix:
 
 
 class PrefixCache:
-    """Thread-safe. KV is [2, layers, heads, tokens, dim]. The least recently used leave first."""
+    """Thread-safe. KV is [layers, 2, heads, tokens, dim]. The least recently used leave first."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget

@@ -7,7 +7,7 @@ import torch
 
 from ragcache.backends.base import Request
 from ragcache.backends.embedded.decoding import Decoding, StockDecoding, Workspace, WorkspaceDecoding
-from ragcache.backends.embedded.hardware import pack_weights
+from ragcache.backends.embedded.hardware import tune_linear_layers
 from ragcache.backends.embedded.model import TransformersModel, load_network
 from ragcache.backends.embedded.prefixes import PrefixCache
 from ragcache.backends.embedded.sampling import Sampler
@@ -30,11 +30,13 @@ class Runner:
         self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, store: Store, prefixes: PrefixCache
     ) -> None:
         self._checkpoint, self._store, self._prefixes = checkpoint, store, prefixes
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)
         self._network = load_network(checkpoint, device, dtype)
         self._workspace: Workspace | None = None
         self._encoder: Encoder | None = None
         if not checkpoint.unfusable:
-            pack_weights(self._network.model, dtype)
+            tune_linear_layers(self._network, dtype)
             self.model = TransformersModel(self._network)
 
     @torch.inference_mode()
@@ -42,7 +44,7 @@ class Runner:
         self.model.cancelled = threading.Event()
         if self._encoder is None or self._encoder.framing != framing:
             self._encoder = Encoder(self.model, framing)
-        return [entry.to("cpu") for entry in self._encoder.encode(chunks)]
+        return [entry.on_host() for entry in self._encoder.encode(chunks)]
 
     @torch.inference_mode()
     def generate(self, request: Request, cancelled: threading.Event) -> Generator[Reuse | int, None, None]:
@@ -92,15 +94,15 @@ class Runner:
                 if plan and pieces:
                     chosen, _, hidden = fuse(context, plan, output=True)
                 else:
-                    chosen, hidden = context.placed, context.compute(context.fresh, output=True)
+                    chosen, hidden = context.placed, context.compute(len(tokens), output=True)
                 break
             except DamagedEntryError as error:  # found half-way through the layers: start again without it
                 del sources[error.key]
                 self._store.discard(error.key)
         assert hidden is not None
-        windows = layer_windows(self._checkpoint.config)
-        reuse = Reuse(prefix, [(piece.start, piece.end) for piece in pieces], chosen.tolist(), missing)
-        return WorkspaceDecoding(self.model, workspace, len(tokens), hidden, windows), reuse
+        decoding = WorkspaceDecoding(self.model, workspace, len(tokens), hidden, layer_windows(self._checkpoint.config))
+        # Only now, with all work for the first token queued, is the device waited for.
+        return decoding, Reuse(prefix, [(piece.start, piece.end) for piece in pieces], chosen.tolist(), missing)
 
     def _reserve(self, length: int) -> Workspace:
         """The buffer is kept between requests: touching fresh memory costs as much as placing the KV."""
@@ -108,7 +110,7 @@ class Runner:
         if workspace is None or workspace.kv.shape[3] < length:
             workspace = self._workspace = None
             layers, heads, dim = kv_shape(self._checkpoint.config)
-            shape = (2, layers, heads, length + -length % CAPACITY_STEP, dim)
+            shape = (layers, 2, heads, length + -length % CAPACITY_STEP, dim)
             kv = torch.empty(shape, dtype=self.model.dtype, device=self.model.device)
             workspace = self._workspace = Workspace(kv)
         return workspace

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ragcache.fusion.attention import CausalAttention
+from ragcache.fusion.attention import causal
 from ragcache.fusion.context import Context
 from ragcache.fusion.plan import Plan
-from ragcache.fusion.protocol import Projections, send
+from ragcache.fusion.protocol import Projections
 
 
 def default_ratio(context: Context) -> float:
@@ -20,12 +20,12 @@ def score(context: Context, plan: Plan) -> Tensor:
 
     def attend(new: Projections) -> Tensor | None:
         if new.layer == min(1, model.layers - 1):
-            error = new.values[:, send(context.placed - context.prefix, model)] - context.place(new.layer)[1]
+            error = new.values[:, context.placement.slots - context.prefix] - context.placement.layer(new.layer)[1]
             distances.append(error.float().square().sum((0, 2)))
             return None
         exact = context.cache.read(new.layer, context.prefix)
         keys, values = (torch.cat(pair, 1) for pair in zip(exact, (new.keys, new.values), strict=True))
-        return CausalAttention(rows, model)(new.queries, keys, values, new.scale)
+        return causal(rows, model, keys.shape[1])(new.queries, keys, values, new.scale)
 
     model.run(context.tokens[rows], rows, attend)
     return model.all_ranks(torch.stack(distances)).sum(0)

@@ -14,5 +14,4 @@ def default_ratio(context: Context) -> float:
 def score(context: Context, plan: Plan) -> Tensor:
     layers = set(plan.recipe.layers) or {context.model.layers // 2}
     # Anchors only save I/O, so KV that is already in memory is probed whole.
-    on_disk = not all(piece.source.resident for piece in context.pieces)
-    return question_attention(context, plan.question, layers, anchors=on_disk).mean(0)
+    return question_attention(context, plan.question, layers, anchors=not context.placement.resident).mean(0)

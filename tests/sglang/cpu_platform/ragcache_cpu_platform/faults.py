@@ -7,9 +7,9 @@ def register():
     if token := os.environ.get("RAGCACHE_TEST_FAILING_TOKEN"):
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-        def place(original, context, layer):
-            if layer == 1 and int(token) in context.tokens:
+        def compute(original, context, end, repaired=None, **options):
+            if repaired is not None and int(token) in context.tokens:  # the probe has placed some layers
                 raise MemoryError("out of device memory")
-            return original(context, layer)
+            return original(context, end, repaired, **options)
 
-        HookRegistry.register("ragcache.fusion.context.Context.place", place, HookType.AROUND)
+        HookRegistry.register("ragcache.fusion.context.Context.compute", compute, HookType.AROUND)
