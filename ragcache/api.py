@@ -25,6 +25,7 @@ from ragcache.options import Message, Options
 from ragcache.prompt.rag import rag_messages
 from ragcache.prompt.recognise import Recogniser
 from ragcache.records import Hit
+from ragcache.remote import find_owner
 from ragcache.stream import Stream
 
 
@@ -34,7 +35,12 @@ class RagCache(Interface):
     `qdrant` is a server's URL or a client, which stays open; by default Qdrant runs inside the folder. `embedder` is a
     sentence-transformers name, or a function from a list of texts to their vectors. `settings` are the fields of
     `Settings`. The model is remembered from the first write; `switch_model` allows another and erases the old KV.
+
+    If `folder` is a server's URL, or `ragcache serve` or `--watch` has it open, the result is a `RemoteRagCache`.
     """
+
+    def __new__(cls, folder: str | os.PathLike[str] = "kb", **settings: Any) -> Any:
+        return find_owner(folder, settings) or super().__new__(cls)
 
     def __init__(
         self,

@@ -16,6 +16,7 @@ MAX_TEXT_BYTES = 16 * 2**20
 """As UTF-8. A document's record holds its text and must fit one request, which Qdrant limits to 32 MiB."""
 MAX_METADATA_CHARS = 16 * 2**10
 """As JSON. Every chunk carries a copy."""
+MAX_METADATA_DEPTH = 32
 
 
 def clean_text(text: str, what: str = "text") -> str:
@@ -63,6 +64,7 @@ def clean_document(document: Document) -> Document:
         metadata=_clean_metadata(document.metadata),
         sections=sections,
         origin=document.origin and clean_text(document.origin, "origin"),
+        fingerprint=clean_text(document.fingerprint, "fingerprint"),
     )
 
 
@@ -77,7 +79,17 @@ def _clean_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(f"Metadata must hold only JSON values and dates: {error}.") from error
     if len(encoded) > MAX_METADATA_CHARS:
         raise InputError(f"Metadata is over the limit of {MAX_METADATA_CHARS} characters as JSON: shorten it.")
-    return dict(json.loads(clean_text(encoded)))
+    cleaned = dict(json.loads(clean_text(encoded)))
+    if not _is_shallow(cleaned, MAX_METADATA_DEPTH):
+        raise InputError(f"Metadata is nested more than {MAX_METADATA_DEPTH} deep: flatten it.")
+    return cleaned
+
+
+def _is_shallow(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return True
+    inner = value.values() if isinstance(value, dict) else value
+    return levels > 0 and all(_is_shallow(one, levels - 1) for one in inner)
 
 
 def _iso_date(value: object) -> str:

@@ -74,6 +74,7 @@ def ingest(
     with open_cache(
         kb,
         missing="empty" if dry_run else "create",
+        share=watch,
         model=model,
         switch_model=switch_model,
         precompute=precompute,
@@ -138,6 +139,7 @@ def follow(
     with open_cache(
         kb,
         missing="create",
+        share=not once,
         qdrant=qdrant,
         collection=collection,
         follow_grace=grace,
@@ -238,7 +240,8 @@ def status(
 
     from ragcache.knowledge.census import quick_status
 
-    if (found := quick_status(kb, backend=backend)) is None:
+    found = None if str(kb).startswith(("http:", "https:")) else quick_status(kb, backend=backend)
+    if found is None:
         with open_cache(kb, missing="empty", backend=backend) as rag:
             found = rag.status()
     if as_json:
