@@ -8,6 +8,7 @@ from pathlib import Path
 from zlib import crc32
 
 import pytest
+from pydantic import BaseModel
 
 from ragcache.fusion.plan import Reuse
 from ragcache_app.demo import DOCUMENTS
@@ -22,6 +23,13 @@ FUSED = {"policy": "qcfuse", "ratio": 0.15, "prefix_cache": False, "max_tokens":
 """Without the prefix cache, every token that is not fresh belongs to a stored chunk."""
 
 large = pytest.mark.skipif(os.environ.get("RAGCACHE_TEST_LARGE") != "1", reason="set RAGCACHE_TEST_LARGE=1 (7 GB)")
+
+
+class Ferry(BaseModel):
+    """A vessel."""
+
+    name: str
+    cars: int
 
 
 def script(monkeypatch, engine, *replies):

@@ -13,7 +13,6 @@ from langchain_core.runnables import RunnableLambda, RunnablePassthrough
 from langchain_core.tools import create_retriever_tool
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_qdrant import QdrantVectorStore
-from pydantic import BaseModel
 
 from langchain_ragcache import ChatRagCache, RagCacheRetriever
 from ragcache import InputError
@@ -22,6 +21,7 @@ from tests.connectors.support import (
     FUSED,
     QUESTION,
     TOOL_TEMPLATE,
+    Ferry,
     cached_share,
     call,
     hashed_words,
@@ -40,13 +40,6 @@ class Words(Embeddings):
 
     def embed_query(self, text):
         return hashed_words([text])[0]
-
-
-class Ferry(BaseModel):
-    """A vessel."""
-
-    name: str
-    cars: int
 
 
 def joined(documents):

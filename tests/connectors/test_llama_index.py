@@ -1,5 +1,6 @@
 """Stock LlamaIndex pipelines, with our LLM in them."""
 
+import llama_index.core
 import pytest
 from llama_index.core import Document, PromptTemplate, StorageContext, VectorStoreIndex
 from llama_index.core.agent.workflow import FunctionAgent
@@ -9,16 +10,20 @@ from llama_index.core.embeddings import BaseEmbedding
 from llama_index.core.llms import ChatMessage
 from llama_index.core.node_parser import SentenceSplitter
 from llama_index.core.query_engine import CitationQueryEngine, RetrieverQueryEngine
+from llama_index.core.response_synthesizers import TreeSummarize
+from llama_index.core.schema import TextNode
 from llama_index.core.tools import RetrieverTool
 from llama_index.vector_stores.qdrant import QdrantVectorStore
-from pydantic import BaseModel
 from qdrant_client import QdrantClient
+from transformers import AutoTokenizer
 
 from llama_index_ragcache import RagCacheLLM, RagCacheRetriever
+from ragcache import InputError
 from tests.connectors.support import (
     FUSED,
     QUESTION,
     TEXTS,
+    Ferry,
     cached_share,
     call,
     hashed_words,
@@ -40,13 +45,6 @@ class Words(BaseEmbedding):
 
     async def _aget_query_embedding(self, query):
         return self._get_text_embedding(query)
-
-
-class Ferry(BaseModel):
-    """A vessel."""
-
-    name: str
-    cars: int
 
 
 @pytest.fixture
@@ -194,3 +192,22 @@ def test_wrong_use_is_refused(rag):
     }.items():
         with pytest.raises(ValueError, match=message):
             use()
+
+
+def test_a_node_that_the_citation_engine_cuts_is_missed_until_its_size_is_raised(make_rag, monkeypatch):
+    rag, text = make_rag(), f"{TEXTS['crew.md']}\n{TEXTS['fares.md']}"
+    rag.precompute([text])
+    index, streams = VectorStoreIndex([TextNode(text=text)], embed_model=Words()), record(monkeypatch, rag)
+    for size in (512, 1024):
+        CitationQueryEngine.from_args(index, RagCacheLLM(rag, **FUSED), citation_chunk_size=size).query(QUESTION)
+    assert streams[0].answer.usage.note == "the prompt holds no stored chunk"
+    assert cached_share(rag, streams[1:], [text]) >= 0.95
+
+
+def test_with_the_models_tokenizer_a_prompt_that_fills_the_window_fits(rag, monkeypatch):
+    texts, llm = [f"Sailing {number:09} left on time." for number in range(300)], RagCacheLLM(rag, max_tokens=64)
+    script(monkeypatch, rag.engine, *["On time."] * 9)
+    with pytest.raises(InputError, match="window is 4,096"):
+        TreeSummarize(llm).get_response(QUESTION, texts)
+    monkeypatch.setattr(llama_index.core, "global_tokenizer", AutoTokenizer.from_pretrained(rag.model).encode)
+    assert TreeSummarize(llm).get_response(QUESTION, texts) == "On time."
