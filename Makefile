@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-sglang lint
+.PHONY: install demo serve test test-sglang lint
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,langchain,llama-index,server]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,langchain,llama-index]'
 	touch $@
 
 demo: install
 	$(BIN)/ragcache demo
+
+serve: install
+	$(BIN)/ragcache serve --demo --kb .demo
 
 test: lint
 	$(BIN)/pytest
@@ -30,4 +33,4 @@ lint: install
 	touch $@
 
 test-sglang: install .venv-sglang/installed
-	$(BIN)/pytest tests/sglang
+	$(BIN)/pytest tests/sglang tests/server/test_docker_gpu.py

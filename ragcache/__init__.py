@@ -8,6 +8,7 @@ from ragcache.records import Answer, Hit, Usage
 
 if TYPE_CHECKING:
     from ragcache.api import RagCache
+    from ragcache.remote import RemoteRagCache
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "LockedError",
     "RagCache",
     "RagCacheError",
+    "RemoteRagCache",
     "Section",
     "StorageError",
     "UnfusableModelError",
@@ -33,4 +35,8 @@ def __getattr__(name: str) -> Any:
         from ragcache.api import RagCache
 
         return RagCache
+    if name == "RemoteRagCache":
+        from ragcache.remote import RemoteRagCache
+
+        return RemoteRagCache
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -21,6 +21,7 @@ from ragcache.fusion.support import kv_shape
 from ragcache.lazy import once
 from ragcache.options import Message, Options, clean_messages
 from ragcache.policies import MIN_FUSED_TOKENS, recipe_for
+from ragcache.profile import binding, find_profile
 from ragcache.prompt.builder import Prompt, PromptBuilder
 from ragcache.prompt.recognise import MIN_SPAN_CHARS, Recogniser
 from ragcache.prompt.template import Opening
@@ -28,7 +29,7 @@ from ragcache.records import Answer, FinishReason, Hit
 from ragcache.reply import Reply
 from ragcache.settings import EngineSettings
 from ragcache.store.entry import ANCHOR_SHARE
-from ragcache.store.keys import Key, digest, span_id
+from ragcache.store.keys import Key, digest, setup_id, span_id
 from ragcache.stream import Emit, Stream
 from ragcache.tools import CallFormat
 
@@ -68,8 +69,15 @@ class Engine:
         return PromptBuilder(checkpoint.tokeniser, self.settings.chat_template, window, reach)
 
     @once
+    def binding(self) -> str:
+        """What a profile must have been made for."""
+        backend = self.backend
+        return binding(backend.identity.weights, setup_id(backend.checkpoint.folder), self.prompts.framing.lead_in)
+
+    @once
     def calibrated(self) -> Recipe | None:
-        return None
+        profile = find_profile(self.folder, self.binding)
+        return profile.recipe if profile else None
 
     @once
     def call_format(self) -> CallFormat:
@@ -164,7 +172,7 @@ class Engine:
         if options.policy == "auto" and options.ratio is None and not recipe and recognised < MIN_FUSED_TOKENS:
             return None, f"the prompt holds fewer than {MIN_FUSED_TOKENS} stored tokens"
         spans = [Span(self.key(text), *found) for text, found in prompt.chunks]
-        return Plan(spans, prompt.question, recipe or recipe_for(options, self.calibrated)), None
+        return Plan(spans, prompt.question, recipe or recipe_for(options, self.calibrated), prompt.sentences), None
 
     def _produce(
         self,

@@ -67,7 +67,7 @@ class Benchmark:
             "model": engine.backend.identity.fingerprint,
             "backend": engine.settings.backend,
             "memory budget": engine.settings.memory_budget,
-            "profile": repr(engine.calibrated),
+            "profile": digest(repr(engine.calibrated)),
             "policies": [arm.label for arm in self._arms],
             "templates": self._templates,
             "seed": self._seed,

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from ragcache.calibration.questions import Question
 from ragcache.calibration.templates import short_answer_prompt
@@ -41,8 +42,8 @@ def check(engine: Engine, questions: Sequence[Question]) -> Iterator[Step]:
 
 
 def _fusion_steps(engine: Engine, questions: Sequence[Question]) -> Iterator[Step]:
-    def answer(question: Question, passages: Sequence[str], **options: object) -> Trial:
-        return run_engine(engine, short_answer_prompt("ask", question.text, passages), passages, None, None, **options)
+    def answer(question: Question, passages: Sequence[str], **options: Any) -> Trial:
+        return run_engine(engine, short_answer_prompt("ask", question.text, passages), passages, None, **options)
 
     costs = engine.cost(questions[0].passages)
     fitting = sum(

@@ -1,5 +1,6 @@
 """Question files: JSON Lines of `{"id", "question", "answers": [...], "passages": [{"title", "text"}]}`."""
 
+import json
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ class Question:
     text: str
     answers: list[str]
     passages: list[str]
+    supporting: Sequence[str] = ()
+    """The passages that are known to hold the answer."""
 
     def shuffled(self, seed: int) -> list[str]:
         """The passages in an order that depends on the question and the seed alone."""
@@ -27,6 +30,7 @@ class Question:
 class _Passage(BaseModel):
     title: str | None = None
     text: str
+    supporting: bool = False
 
 
 class _Line(BaseModel, coerce_numbers_to_str=True):
@@ -44,7 +48,8 @@ def read_questions(paths: Sequence[Path]) -> list[Question]:
 
 def _read(path: Path) -> list[Question]:
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        data = path.read_bytes()
+        lines = data.decode(json.detect_encoding(data)).split("\n")
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {path} ({error}). Give a JSON Lines file in UTF-8.") from None
     questions = []
@@ -60,7 +65,9 @@ def _read(path: Path) -> list[Question]:
                 f"{path}, line {number}{where}: {problem['msg']}. Each line must be one question."
             ) from None
         passages = [f"{part.title}\n{part.text}" if part.title else part.text for part in row.passages]
-        questions.append(Question(f"{path.stem}:{number}:{row.id}", path.stem, row.question, row.answers, passages))
+        supporting = [text for text, part in zip(passages, row.passages, strict=True) if part.supporting]
+        name = f"{path.stem}:{number}:{row.id}"
+        questions.append(Question(name, path.stem, row.question, row.answers, passages, supporting))
     if not questions:
         raise InputError(f"{path} holds no questions. Give a JSON Lines file with one on each line.")
     return questions

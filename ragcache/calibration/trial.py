@@ -1,7 +1,7 @@
 """Answers one question in one way, and measures it against full prefill."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ragcache.backends.embedded.decoding import Decoding, StockDecoding
 from ragcache.backends.embedded.model import load_network
-from ragcache.calibration.templates import ANSWER_END, ANSWER_TOKENS
+from ragcache.calibration.templates import ANSWER_END, ANSWER_OPENING, ANSWER_TOKENS
+from ragcache.checkpoint import Checkpoint
 from ragcache.engine import Engine
 from ragcache.fusion.plan import Recipe
 from ragcache.options import Message, Options
@@ -36,6 +37,21 @@ class Teacher(NamedTuple):
 
     tokens: list[int]
     log_probs: Tensor
+    text: str
+
+    @classmethod
+    def continuing(cls, decoding: Decoding, checkpoint: Checkpoint) -> "Teacher":
+        """Decodes a short answer, greedily, from a prompt that has just been prefilled."""
+        logits, tokens = [decoding.first], [int(decoding.first.argmax())]
+        tokeniser = checkpoint.tokeniser
+        reply = Reply(tokeniser.decode, tokeniser.plain(ANSWER_OPENING).ids, [ANSWER_END], lambda text: None)
+        while tokens[-1] not in checkpoint.end_tokens:
+            reply.add(tokens[-1])
+            if reply.stopped or len(tokens) == ANSWER_TOKENS:
+                break
+            logits.append(decoding.step(tokens[-1]))
+            tokens.append(int(logits[-1].argmax()))
+        return cls(tokens, torch.stack(logits).log_softmax(-1), reply.finish())
 
     def divergence(self, decoding: Decoding) -> float:
         theirs = decoding.forced(self.tokens).log_softmax(-1)
@@ -48,6 +64,7 @@ def run_engine(
     passages: Sequence[str],
     teacher: Teacher | None,
     recipe: Recipe | None = None,
+    look: Callable[[Any], None] | None = None,
     **options: Any,
 ) -> Trial:
     """Times the whole call, from messages to first token. Like the baseline, it gets nothing from a prefix cache."""
@@ -57,6 +74,8 @@ def run_engine(
         nonlocal kl, ended
         ended = time.perf_counter()
         kl = teacher.divergence(decoding) if teacher else None
+        if look:
+            look(decoding)
 
     started = time.perf_counter()
     parsed = Options.parse({"max_tokens": ANSWER_TOKENS, "stop": ANSWER_END, "prefix_cache": False} | options)
@@ -82,16 +101,9 @@ class PlainTransformers:
         started = time.perf_counter()
         prompt = self._engine.prompts.build(messages, Options(), Recogniser()).tokens.ids
         decoding = StockDecoding(self._network, prompt)
-        logits, tokens = [decoding.first], [int(decoding.first.argmax())]
+        int(decoding.first.argmax())  # waits for the device
         first = time.perf_counter()
-        reply = Reply(self._checkpoint.tokeniser.decode, prompt, [ANSWER_END], lambda text: None)
-        while tokens[-1] not in self._checkpoint.end_tokens:
-            reply.add(tokens[-1])
-            if reply.stopped or len(tokens) == ANSWER_TOKENS:
-                break
-            logits.append(decoding.step(tokens[-1]))
-            tokens.append(int(logits[-1].argmax()))
+        own = Teacher.continuing(decoding, self._checkpoint)
         decode_ms = (time.perf_counter() - first) * 1000
         kl = teacher.divergence(decoding) if teacher else 0.0
-        trial = Trial(reply.finish(), (first - started) * 1000, len(prompt), 0, 0, len(tokens) - 1, decode_ms, kl)
-        return trial, Teacher(tokens, torch.stack(logits).log_softmax(-1))
+        return Trial(own.text, (first - started) * 1000, len(prompt), 0, 0, len(own.tokens) - 1, decode_ms, kl), own

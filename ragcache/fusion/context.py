@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ragcache.fusion.attention import attend_to_all, causal
 from ragcache.fusion.placement import Piece, Placement
-from ragcache.fusion.plan import Span
+from ragcache.fusion.plan import Drift, Span
 from ragcache.fusion.protocol import Cache, Model, Projections, send
 from ragcache.store.entry import Source
 from ragcache.store.keys import Key
@@ -32,7 +32,13 @@ class Context:
     """`cache` holds exact KV for the first `prefix` tokens, and those positions are never written."""
 
     def __init__(
-        self, model: Model, cache: Cache, tokens: Sequence[int], prefix: int, pieces: Sequence[Piece] = ()
+        self,
+        model: Model,
+        cache: Cache,
+        tokens: Sequence[int],
+        prefix: int,
+        pieces: Sequence[Piece] = (),
+        drift: Drift | None = None,
     ) -> None:
         self.model, self.cache, self.prefix, self.pieces = model, cache, prefix, pieces
         self.tokens = torch.tensor(tokens)
@@ -41,7 +47,7 @@ class Context:
             stored[piece.start : piece.end] = True
         self.placed = stored.nonzero()[:, 0]
         self._gaps = (~stored).nonzero()[:, 0]
-        self.placement = Placement(model, cache, pieces, self.placed)
+        self.placement = Placement(model, cache, pieces, self.placed, drift)
 
     def fresh(self, end: int) -> Tensor:
         """The positions before `end` that have neither exact nor stored KV."""

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.nn.functional import avg_pool1d
 
 from ragcache.fusion.context import Context
 from ragcache.fusion.plan import Plan
 from ragcache.fusion.protocol import send
 from ragcache.fusion.selectors import SELECTORS
+from ragcache.fusion.sentences import by_sentence
 
 
 class Repair(NamedTuple):
@@ -37,10 +37,6 @@ def select(context: Context, plan: Plan) -> tuple[Tensor, Tensor | None]:
     count = round(ratio * len(placed))
     if count in (0, len(placed)):
         return placed[:count], None
-    scores = send(selector.score(context, plan), context.model)
-    return placed[smooth(scores, recipe.smoothing).topk(count, sorted=False).indices], scores
-
-
-def smooth(scores: Tensor, reach: int) -> Tensor:
-    """The mean of each score and its `reach` neighbours on either side."""
-    return avg_pool1d(scores[None].float(), 2 * reach + 1, 1, reach, count_include_pad=False)[0]
+    scores = send(selector.score(context, plan), context.model).float()
+    ranked = by_sentence(scores, context.placed, plan.sentences) if recipe.by_sentence else scores
+    return placed[ranked.topk(count, sorted=False).indices], scores

@@ -1,4 +1,4 @@
-"""Brings stored KV to the device and rotates it to where it now stands, a few layers at a time."""
+"""Brings stored KV to the device and moves it to where it now stands, a few layers at a time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ragcache.fusion.drift import shift, unpack
+from ragcache.fusion.plan import Drift
 from ragcache.fusion.protocol import Cache, Model, send
 from ragcache.store.entry import Source
 
@@ -28,13 +30,19 @@ class Piece:
 class Placement:
     """Each layer is written to the cache once, when it is first asked for, so what is repaired afterwards stays."""
 
-    def __init__(self, model: Model, cache: Cache, pieces: Sequence[Piece], positions: Tensor) -> None:
+    def __init__(
+        self, model: Model, cache: Cache, pieces: Sequence[Piece], positions: Tensor, drift: Drift | None
+    ) -> None:
         self._model, self._cache, self._pieces = model, cache, pieces
         self.slots = send(positions, model)
         self.resident = all(piece.source.resident for piece in pieces)
         # From disk a layer is wanted as soon as it has been read, and the probe wants only a few.
         self._size = model.kernels.layers_at_once if self.resident else 1
         self._rotation = model.rotation(self.slots)
+        self._drift = drift
+        if drift and pieces:
+            offsets = torch.cat([torch.arange(piece.part.start, piece.part.stop) for piece in pieces])
+            self._shifts = send(shift(positions, offsets, drift.lead_in).to(model.dtype), model)
         self._written: set[int] = set()
         self._fetching: dict[int, Callable[[], list[Tensor]]] = {}
         self._latest: tuple[int, Tensor] | None = None
@@ -58,7 +66,9 @@ class Placement:
         positions, stored = (part[layer] for part in self._anchors)
         kept = (positions >= 0).nonzero()[:, 0]
         kv = stored[:, :, send(kept, self._model)]
-        self._model.rotation(positions[kept]).apply(kv[0])
+        at = send(positions[kept], self._model)
+        self._correct(kv[None], layer, torch.searchsorted(self.slots, at))
+        self._model.rotation(at).apply(kv[0])
         return kv
 
     def _load(self, first: int) -> Tensor:
@@ -71,8 +81,16 @@ class Placement:
         if kv.is_cuda:  # another stream allocated them, and must not have their memory back until this one has read it
             for part in whole:
                 part.record_stream(torch.cuda.current_stream())
+        self._correct(kv, first, slice(None))
         self._rotation.apply(kv[:, 0])
         return kv
+
+    def _correct(self, kv: Tensor, first: int, placed: slice | Tensor) -> None:
+        """Adds the drift to `kv`, which holds the layers from `first` on for some of the placed tokens."""
+        if self._drift:
+            model = self._model
+            rates = unpack(self._drift, model.device, model.dtype).view(model.layers, 2, -1, 1, kv.shape[-1])
+            kv.addcmul_(rates[first : first + len(kv), :, model.heads], self._shifts[placed])
 
     def _fetch(self, first: int) -> Callable[[], list[Tensor]]:
         layers = slice(first, first + self._size)

@@ -17,16 +17,26 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Drift:
+    """How a model's KV changes with the length of the text before it."""
+
+    lead_in: int
+    """The number of tokens behind which stored KV was computed."""
+    rates: str
+    """[layers, 2, heads, dim] in float16, as base64."""
+
+
+@dataclass(frozen=True)
 class Recipe:
-    """How the tokens to recompute are chosen."""
+    """How stored KV is corrected, and how the tokens to recompute are chosen."""
 
     selector: str
     ratio: float | None = None
     """The share of placed tokens to recompute. None leaves it to the selector."""
     layers: tuple[int, ...] = ()
     """The critical layers, for a selector that uses them. Empty means the middle one."""
-    smoothing: int = 0
-    """Each score becomes the mean over this many neighbours on either side."""
+    by_sentence: bool = False
+    drift: Drift | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class Plan:
     question: Sequence[int]
     """The tokens whose attention shows what matters."""
     recipe: Recipe
+    sentences: Sequence[int] = ()
+    """The positions at which a sentence or a line begins."""
 
 
 @dataclass(frozen=True)

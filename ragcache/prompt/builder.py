@@ -1,5 +1,7 @@
 """Turns messages or raw text into the tokens that the model would see anyway, with stored chunks lined up."""
 
+import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,6 +14,8 @@ from ragcache.prompt.recognise import Recogniser
 from ragcache.prompt.template import framing, render
 from ragcache.prompt.tokens import Tokeniser, Tokens
 
+_SENTENCE_END = re.compile("[.!?](?= )|[\u3002\uff01\uff1f]|\n+")
+
 MAX_CHARS_PER_TOKEN = 32
 """Text this much longer than the window is refused without being tokenised."""
 
@@ -23,6 +27,11 @@ class Prompt:
     chunks: list[tuple[str, Alignment]]
     """The recognised texts, in order, and where their tokens stand."""
     question: list[int]
+
+    @property
+    def sentences(self) -> list[int]:
+        """The positions of the tokens that begin a sentence or a line."""
+        return [bisect_left(self.tokens.starts, found.end()) for found in _SENTENCE_END.finditer(self.text)]
 
 
 class PromptBuilder:

@@ -14,8 +14,19 @@ from ragcache.fusion.plan import Framing
 from ragcache.options import Message, clean_text
 from ragcache.prompt.tokens import Tokeniser
 
-LEAD_IN = "Read the passages below.\n\nThe passages come from a collection of documents. They cover many subjects.\n\n"
-"""Stands before every chunk while its KV is computed, and so is part of every key."""
+LEAD_IN = (
+    "Read the passages below.\n\n"
+    "Weather\nWeather is the state of the air at a given place and time. It is described by temperature, wind, cloud "
+    "and rain, and it changes from one day to the next.\n\n"
+    "Paper\nPaper is a thin material made by pressing moist fibres together and drying them. It is used for writing, "
+    "printing and wrapping, and it comes in many sizes.\n\n"
+    "Bridge\nA bridge is a structure that carries a road or a path over an obstacle such as a valley. Its design "
+    "depends on the ground, the materials and the length of the span.\n\n"
+)
+"""Stands before every chunk while its KV is computed, and so is part of every key.
+
+A chunk in a prompt usually follows other passages, and its KV is nearer the truth if it did so here too.
+"""
 
 ANCHOR_INSTRUCTION = "\n\nRepeat the passage above:"
 

@@ -1,5 +1,6 @@
 """SGLang's model and KV pool, as fusion's `Model` and `Cache`."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from ragcache.fusion.kernels import choose_kernels
 from ragcache.fusion.protocol import Attend, PassEnded, Projections, call_attend, send
 from ragcache.fusion.rotation import Rotation
+from ragcache.fusion.support import kv_shape
 
 MAX_ROWS = 4096
 """Passes run outside SGLang's memory plan, so they are kept to about the size of one of its prefill chunks."""
@@ -38,6 +40,7 @@ class SGLangModel:
         self.dtype: torch.dtype = self.runner.dtype
         self.window: int = min(context.model_config.context_len, len(self._rope.cos_sin_cache))
         self.vocabulary: int = context.model_config.vocab_size
+        self.token_numbers = 2 * math.prod(kv_shape(context.model_config.hf_config))
         own = self.attentions[0].tp_k_head_num
         self.heads = slice(self.rank * own, (self.rank + 1) * own)
         self.kernels = choose_kernels(self, context.model_config.hf_config, self._ranks)

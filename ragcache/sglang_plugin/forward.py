@@ -86,7 +86,7 @@ class Forward:
     def _fuse(self, request: Any, job: Job, tokens: list[int], pieces: list[Piece]) -> None:
         assert job.spec and job.spec.plan
         cache = PoolCache(self._model, request, pieces[-1].end)
-        context = Context(self._model, cache, tokens, job.prefix, pieces)
+        context = Context(self._model, cache, tokens, job.prefix, pieces, job.spec.plan.recipe.drift)
         repair = fuse(context, job.spec.plan, output=False)
         if not request.retracted_stain:
             request.cached_tokens += len(context.placed) - len(repair.chosen)

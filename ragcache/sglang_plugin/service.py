@@ -45,7 +45,8 @@ class Service:
     def __init__(self, model: SGLangModel, store: Store, info: dict[str, Any]) -> None:
         self.model, self.info, self._store = model, info, store
         batch_tokens = 1024 if model.device.type == "cpu" else model.max_rows // 2
-        self.limits = Limits(model.vocabulary, model.layers, model.window, batch_tokens, frozenset(SELECTORS))
+        sizes = model.vocabulary, model.layers, model.token_numbers, model.window
+        self.limits = Limits(*sizes, batch_tokens, frozenset(SELECTORS))
         self._encoder = lru_cache(1)(partial(Encoder, model))
         self._epochs: Counter[str] = Counter()
         self._reader = ThreadPoolExecutor(2, "ragcache-read")

@@ -4,11 +4,12 @@ Everything travels on SGLang's own `/generate`, and so behind its API key: a spe
 `custom_params`, the reply in `meta_info`. A spec comes from the network, so nothing in it is trusted.
 """
 
+import base64
 import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ragcache.fusion.plan import Framing, Plan, Recipe, Span
+from ragcache.fusion.plan import Drift, Framing, Plan, Recipe, Span
 from ragcache.store.keys import Key, checked_id
 
 FIELD = "ragcache"
@@ -18,7 +19,6 @@ SGLANG_VERSION = "1.0.1"
 OPERATIONS = ("info", "lacking", "held", "drop", "encode", "generate")
 MAX_SPEC_CHARS = 2**21
 MAX_QUESTION_TOKENS = 256
-MAX_SMOOTHING = 64
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Limits:
 
     vocabulary: int
     layers: int
+    token_numbers: int
+    """How many numbers one token's KV has, on all ranks together."""
     window: int
     batch_tokens: int
     selectors: frozenset[str]
@@ -103,9 +105,17 @@ def _plan(raw: Any, tenant: str, prompt_length: int, limits: Limits) -> Plan:
     _require(recipe["selector"] in limits.selectors, "the selector is unknown")
     _require(ratio is None or (type(ratio) in (int, float) and 0 <= ratio <= 1), "the ratio must be from 0 to 1")
     layers = tuple(_integer(layer, 0, limits.layers) for layer in recipe["layers"])
-    smoothing = _integer(recipe["smoothing"], 0, MAX_SMOOTHING + 1)
+    sentences = [_integer(position, 0, prompt_length + 1) for position in raw["sentences"]]
     question = _tokens(raw["question"], MAX_QUESTION_TOKENS, limits)
-    return Plan(spans, question, Recipe(recipe["selector"], ratio, layers, smoothing))
+    checked = Recipe(recipe["selector"], ratio, layers, bool(recipe["by_sentence"]), _drift(recipe["drift"], limits))
+    return Plan(spans, question, checked, sentences)
+
+
+def _drift(raw: Any, limits: Limits) -> Drift | None:
+    if raw is None:
+        return None
+    _require(len(base64.b64decode(raw["rates"])) == 2 * limits.token_numbers, "the drift is another model's")
+    return Drift(_integer(raw["lead_in"], 1, limits.window), raw["rates"])
 
 
 def _key(raw: Any, tenant: str) -> Key:

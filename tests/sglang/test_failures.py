@@ -81,7 +81,8 @@ from sglang.srt.server_args import ServerArgs
 from transformers import AutoConfig
 from ragcache.sglang_plugin.startup import unsupported
 config = AutoConfig.from_pretrained(sys.argv[1])
-print(json.dumps([list(unsupported(ServerArgs(model_path="m", **mode), config, 1)) for mode in json.loads(sys.argv[2])]))
+modes = [ServerArgs(model_path="m", **mode) for mode in json.loads(sys.argv[2])]
+print(json.dumps([list(unsupported(mode, config, 1)) for mode in modes]))
 """
     modes = {
         "speculative decoding": {"speculative_algorithm": "EAGLE"},

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from ragcache.fusion import fuse
+from ragcache.fusion.drift import pack
 from ragcache.fusion.plan import Recipe
 from ragcache.options import Options
 from ragcache.prompt.rag import rag_messages
@@ -69,14 +70,20 @@ def assert_agrees_with_embedded(client, make_engine, monkeypatch):
     for text in PASSAGES:
         [path] = (embedded.folder / "kv").glob(f"*-{span_id(text)}-*")
         torch.testing.assert_close(load_file(client.file(text)), load_file(path), atol=1e-3, rtol=0)
-    scores, smooth = [], fuse.smooth
-    monkeypatch.setattr(fuse, "smooth", lambda raw, reach: scores.append(raw) or smooth(raw, reach))
-    for recipe in (Recipe("qcfuse", 0.2, (1, 2), 2), Recipe("prophetkv"), Recipe("cacheblend"), Recipe("epic")):
+    selections, select = [], fuse.select
+    monkeypatch.setattr(fuse, "select", lambda *given: selections.append(select(*given)) or selections[-1])
+    drift = pack(torch.randn(4, 2, 2, 16, generator=torch.Generator().manual_seed(0)), 100)
+    for recipe in (
+        Recipe("qcfuse", 0.2, (1, 2), True, drift),
+        Recipe("prophetkv"),
+        Recipe("cacheblend"),
+        Recipe("epic"),
+    ):
         here, there = client.ask(engine=embedded, recipe=recipe), client.ask(recipe=recipe)
         assert (there.text, there.prompt) == (here.text, here.prompt)
         tokens, spec = client.request(recipe, scores=True)
         theirs = reply(client.server.generate(tokens, spec.dumps()))["scores"]
-        assert theirs == pytest.approx(scores[-1].tolist(), rel=1e-3, abs=1e-7)
+        assert theirs == pytest.approx(selections[-1][1].tolist(), rel=1e-3, abs=1e-7)
 
 
 def test_a_whole_repair_equals_plain_sglang(client):

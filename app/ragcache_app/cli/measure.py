@@ -1,5 +1,6 @@
 """The commands that measure."""
 
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -88,12 +89,15 @@ def scratch_engine(kb: Path, model: str | None, backend: str | None) -> Iterator
     from ragcache.knowledge.folder import Manifest
     from ragcache.knowledge.names import MANIFEST_FILE
     from ragcache.knowledge.opening import read_settings
+    from ragcache.profile import PROFILE_FILE
 
     settings = read_settings({"model": model, "backend": backend})
     if not settings.model and (kb / MANIFEST_FILE).exists():
         remembered = Manifest.model_validate_json((kb / MANIFEST_FILE).read_bytes())
         settings = settings.model_copy(update={"model": remembered.model})
     with tempfile.TemporaryDirectory() as folder, closing(Engine(Path(folder), str(uuid.uuid4()), settings)) as engine:
+        if (kb / PROFILE_FILE).exists():
+            shutil.copy(kb / PROFILE_FILE, folder)
         yield engine
 
 

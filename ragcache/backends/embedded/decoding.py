@@ -46,7 +46,7 @@ class WorkspaceDecoding:
     def __init__(
         self, model: TransformersModel, workspace: Workspace, length: int, hidden: Tensor, windows: list[int | None]
     ) -> None:
-        self._model, self._workspace, self._windows = model, workspace, windows
+        self.model, self.workspace, self._windows = model, workspace, windows
         self._prompt_length = self._length = length
         self.first = model.logits(hidden)[0]
 
@@ -61,20 +61,20 @@ class WorkspaceDecoding:
 
     def _extend(self, tokens: list[int]) -> Tensor:
         positions = torch.arange(self._length, self._length + len(tokens))
-        slots = send(positions, self._model)
+        slots = send(positions, self.model)
         self._length += len(tokens)
-        attention = attend_to_all if len(tokens) == 1 else causal(positions, self._model, self._length)
+        attention = attend_to_all if len(tokens) == 1 else causal(positions, self.model, self._length)
 
         def attend(new: Projections) -> Tensor:
-            self._workspace.write(new.layer, slots, new.keys, new.values)
-            keys, values = self._workspace.read(new.layer, self._length)
+            self.workspace.write(new.layer, slots, new.keys, new.values)
+            keys, values = self.workspace.read(new.layer, self._length)
             if window := self._windows[new.layer]:
                 keys, values = keys[:, -window:], values[:, -window:]
             return attention(new.queries, keys, values, new.scale)
 
-        hidden = self._model.run_all(torch.tensor(tokens), positions, attend)
+        hidden = self.model.run_all(torch.tensor(tokens), positions, attend)
         assert hidden is not None
-        return self._model.logits(hidden)
+        return self.model.logits(hidden)
 
 
 class StockDecoding:

@@ -21,6 +21,8 @@ from ragcache.store.entry import DamagedEntryError, Entry
 from ragcache.store.tiers import Store
 
 CAPACITY_STEP = 1024
+INSPECTED_TOKENS = 32
+"""Room for the tokens that a measurement adds."""
 
 
 class Runner:
@@ -54,7 +56,7 @@ class Runner:
             workspace, decoding, reuse = None, StockDecoding(self._network, tokens), Reuse()
         else:
             self.model.cancelled = cancelled
-            workspace = self._reserve(len(tokens) + options.max_tokens)
+            workspace = self._reserve(len(tokens) + options.max_tokens + INSPECTED_TOKENS)
             decoding, reuse = self._prefill(request, workspace)
         sample, logits = Sampler(options, self._network.device), decoding.first
         try:
@@ -89,7 +91,7 @@ class Runner:
         sources = self._store.open([span.key for span in spans], plan.recipe.layers if plan else ())
         while True:
             pieces, missing = usable_pieces(tokens, spans, sources, prefix)
-            context = Context(self.model, workspace, tokens, prefix, pieces)
+            context = Context(self.model, workspace, tokens, prefix, pieces, plan.recipe.drift if plan else None)
             try:
                 if plan and pieces:
                     chosen, _, hidden = fuse(context, plan, output=True)

@@ -1,0 +1,24 @@
+"""Scores whole sentences: a token that is repaired without its neighbours still reads their stale KV."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+LONGEST = 64
+"""A longer sentence is scored in parts."""
+
+
+def by_sentence(scores: Tensor, positions: Tensor, sentences: Sequence[int]) -> Tensor:
+    """Gives each token its sentence's mean score. `positions` are on the host; `sentences` are where each begins."""
+    index = torch.arange(len(positions))
+    begins = torch.isin(positions, torch.tensor(sentences, dtype=positions.dtype)) | (
+        positions.roll(1) != positions - 1
+    )
+    columns = (index - index.where(begins, 0).cummax(0).values) % LONGEST
+    rows = (columns == 0).cumsum(0) - 1
+    rows, columns, lengths = (part.to(scores.device, non_blocking=True) for part in (rows, columns, rows.bincount()))
+    # Summed in a table, since `index_add` on CUDA rounds differently each time and all ranks must choose alike.
+    table = scores.new_zeros(len(lengths), LONGEST)
+    table[rows, columns] = scores
+    return (table.sum(1) / lengths)[rows] + scores / 1000  # within the last sentence that fits, the best go first
