@@ -2,12 +2,13 @@
 
 import logging
 import os
+import signal
 import sys
 
 import typer
 
 from ragcache.errors import RagCacheError
-from ragcache_app.cli import ask, documents, measure, serve
+from ragcache_app.cli import ask, calibrate, documents, measure, serve
 from ragcache_app.cli.common import exit_status, say
 
 app = typer.Typer(
@@ -24,6 +25,7 @@ app.command()(documents.status)
 app.command()(ask.ask)
 app.command()(ask.demo)
 app.command()(serve.serve)
+app.command()(calibrate.calibrate)
 app.command()(measure.bench)
 app.command()(measure.check)
 
@@ -31,6 +33,7 @@ app.command()(measure.check)
 def main() -> None:
     """Exit status: 0 done, 1 some input or service failed, 2 wrong use."""
     logging.basicConfig(format="%(message)s")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as cleanly as for Ctrl-C
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

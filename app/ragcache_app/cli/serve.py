@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import signal
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -59,7 +58,6 @@ def serve(
     key = (api_key or "").strip() or (_key_from(api_key_file) if api_key_file else None)
     places = {"backend": backend, "embedder": embedder, "qdrant": qdrant, "collection": collection}
     template = chat_template.read() if chat_template else None
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         bind(host, port, key) as listener,
         open_cache(kb, missing="create", model=model, chat_template=template, **places) as rag,

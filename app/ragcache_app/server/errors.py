@@ -1,4 +1,4 @@
-"""Every failure is answered in OpenAI's shape, with a one-line message."""
+"""Failures are answered in OpenAI's shape, with a one-line message."""
 
 import json
 import logging

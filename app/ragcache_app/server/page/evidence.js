@@ -19,6 +19,7 @@ export function promptMap({ prompt, usage }) {
   );
   const text = tag("div.prompt", prompt.map((part) => Object.assign(tag(`span.${part.origin}`, part.text), { title: part.origin })));
   return [
+    tag("h3", "The prompt, from its first token to its last"),
     strip(prompt.map(({ origin, tokens }) => ({ origin, size: tokens })), "The prompt's tokens in order, by origin"),
     tag("ul.legend", legend),
     tag("details", tag("summary", `Read the prompt: ${count(usage.prompt_tokens, "token")}, policy ${usage.policy}`), text),
