@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.cuda import Bench, main, random_network
+from benchmarks.gpu import Bench, main, random_network
 from ragcache.fusion.drift import pack
 from ragcache.fusion.kernels import PLAIN, choose_kernels, compare
 from ragcache.fusion.plan import Recipe

@@ -1,6 +1,6 @@
 """Time to first token on a GPU, against transformers' full prefill with flash attention.
 
-    python -m benchmarks.cuda
+    python -m benchmarks.gpu
 
 Needs only torch, transformers and safetensors, and downloads nothing: the weights are random, in the shape of
 Llama-3.1-8B. `--shape tiny` checks the script itself on any machine.
