@@ -128,10 +128,10 @@ def pipeline(source, scratch):
     corpus = write_corpus(source, scratch / "corpus", files=100, paragraphs=15)
     for label, folder in (("the folder itself", source), ("100 files drawn from it", corpus)):
         megabytes = sum(file.stat().st_size for file in folder.rglob("*.md")) / 1e6
-        own = statistics.median(ours(folder, scratch).own for _ in range(3))
+        own = statistics.median(ours(folder, scratch).own for _ in range(5))
         print(f"{label}, {megabytes:.1f} MB: ragcache {own:.3f} s")
         for size, overlap in ((256, 20), (1024, 200)):
-            theirs = statistics.median(llama_index(folder, size, overlap).own for _ in range(3))
+            theirs = statistics.median(llama_index(folder, size, overlap).own for _ in range(5))
             print(f"  IngestionPipeline at {size}:{overlap} {theirs:.3f} s, {theirs / own:.1f} times as long")
 
 

@@ -23,7 +23,11 @@ def clean_text(text: str, what: str = "text") -> str:
     """Return `text` with each surrogate, which no tokenizer or store accepts, replaced by U+FFFD."""
     if not isinstance(text, str):
         raise InputError(f"The {what} must be a string, not {type(text).__name__}.")
-    return text if text.isascii() else options.clean_text(text)
+    try:
+        text.encode()  # ten times as quick as searching
+    except UnicodeEncodeError:
+        return options.clean_text(text)
+    return text
 
 
 def clean_texts(texts: Iterable[str]) -> list[str]:

@@ -23,7 +23,7 @@ class TokenWindow:
     def holds(self, text: str) -> bool:
         if self._ceiling and self._ceiling(text) <= self._room:
             return True
-        return len(self._tokenizer.encode(text, add_special_tokens=False)) <= self._room
+        return len(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0]) <= self._room
 
 
 def _word_piece_ceiling(tokenizer: dict[str, Any]) -> Callable[[str], int] | None:

@@ -13,7 +13,8 @@ from ragcache.knowledge.records import Section
 from ragcache.knowledge.validation import MAX_TEXT_BYTES, clean_text
 
 _NEVER_MEANT = ("hz", "utf-7")  # written in plain ASCII, so source code can pass for them
-_CONTROL = re.compile("\x1b\\[[0-9;]{0,32}m|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\ufeff\ufffe\uffff]")
+_COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}m")
+_CONTROL = re.compile("[\x00-\x08\x0e-\x1f\x7f\xad\u200b\ufeff\ufffe\uffff]")
 
 
 class UnreadableFileError(InputError):
@@ -38,7 +39,7 @@ def decode(data: bytes) -> str:
 
 def tidy(text: str) -> str:
     """One spelling for line ends and accents, without colour codes, control characters and invisible breaks."""
-    text = _CONTROL.sub("", clean_text(text)).replace("\r\n", "\n").replace("\r", "\n")
+    text = _CONTROL.sub("", _COLOUR.sub("", clean_text(text))).replace("\r\n", "\n").replace("\r", "\n")
     if " \n" in text:
         text = "\n".join(line.rstrip(" ") for line in text.split("\n"))
     return unicodedata.normalize("NFC", text)
