@@ -1,6 +1,6 @@
 """What a connector adds to the library call that it makes.
 
-    python benchmarks/connectors_overhead.py
+    python -m benchmarks.connectors_overhead
 
 Each connector call alternates with the same call on the library, and the median of the differences is printed. The
 model is a tiny random one, so that its own noise hides nothing. A prompt has 8 chunks, and a reply 16 tokens.
@@ -71,7 +71,7 @@ def main():
         RagCache(f"{folder}/kb", model=save_tiny_model(f"{folder}/model"), embedder=word_vectors) as rag,
     ):
         rag.upsert_many(Document(str(number), text) for number, text in enumerate(asked.passages))
-        asyncio.run(compare(rag, asked.question))
+        asyncio.run(compare(rag, asked.text))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """A stock pipeline of each framework, timed with its usual local Hugging Face LLM and then with ours.
 
     pip install -c constraints.txt langchain-huggingface llama-index-llms-huggingface
-    python benchmarks/connectors_stock.py DATA [--framework langchain] [--questions 3] [--kb DIR] [--model M]
+    python -m benchmarks.connectors_stock DATA [--framework langchain] [--questions 3] [--kb DIR] [--model M]
 
 DATA holds `wiki/*.md` and `wiki-questions.jsonl`. The pipelines retrieve 10 chunks from the opening of one article,
 and only the LLM differs: same weights, dtype and device, greedy decoding. Times run from the call on the pipeline, so
-they include retrieval. `--kb` keeps the KV between runs, and supplies its calibration to `auto`.
+they include retrieval. `--kb` keeps the KV between runs, and supplies its calibration to `auto`. Replies are cut at
+16 tokens and printed, not scored: `ragcache bench` measures quality.
 """
 
 import argparse
@@ -63,7 +64,7 @@ FRAMEWORKS = {"langchain": langchain, "llama_index": llama_index}
 
 
 def workload(data, count):
-    """The first test article's opening chunks, and questions from across those that they answer."""
+    """The first test article's opening chunks, and questions whose answer's words occur in them."""
     rows = map(json.loads, (data / "wiki-questions.jsonl").read_text(encoding="utf-8").splitlines())
     tests = [row for row in rows if row["split"] == "test"]
     article = tests[0]["document"]
@@ -91,13 +92,13 @@ class Clock:
         return stream
 
     def measure(self, ask, llm, row):
-        """Prompt tokens, seconds to the first token and to the last, and whether the reply holds the answer."""
+        """Prompt tokens, and seconds to the first token and to the last."""
         self.firsts.clear()
         started = time.perf_counter()
         reply = ask(llm, row["question"])
         ended, (first, tokens) = time.perf_counter(), self.firsts[0]
         print(f"{row['question']} {row['answers'][0]!r}: {reply!r}", file=sys.stderr)
-        return tokens, first - started, ended - started, any(one.lower() in reply.lower() for one in row["answers"])
+        return tokens, first - started, ended - started
 
 
 def compare(rag, frameworks, chunks, rows):
@@ -105,8 +106,8 @@ def compare(rag, frameworks, chunks, rows):
     device, dtype = choose_hardware(rag.settings)
     network = AutoModelForCausalLM.from_pretrained(rag.model, dtype=dtype).to(device)
     tokenizer, clock = AutoTokenizer.from_pretrained(rag.model), Clock(rag, network)
-    print("| Pipeline | LLM | Prompt tokens | First token, s | Sooner | Whole reply, s | Sooner | Holds the answer |")
-    print("|---" * 8 + "|")
+    print("| Pipeline | LLM | Prompt tokens | First token, s | Sooner | Whole reply, s | Sooner |")
+    print("|---" * 7 + "|")
     for framework in frameworks:
         ask, stock, ours = FRAMEWORKS[framework](chunks, network, tokenizer)
         llms = {"stock": stock} | {name: ours(rag=rag, max_tokens=ANSWER_TOKENS, **more) for name, more in OURS.items()}
@@ -114,10 +115,10 @@ def compare(rag, frameworks, chunks, rows):
         for name, llm in llms.items():
             llm.invoke("Hello.") if framework == "langchain" else llm.complete("Hello.")
             runs = [clock.measure(ask, llm, row) for row in rows]
-            tokens, first, whole, right = means[name] = [statistics.mean(column) for column in zip(*runs, strict=True)]
+            tokens, first, whole = means[name] = [statistics.mean(column) for column in zip(*runs, strict=True)]
             print(
                 f"| {framework} | {name} | {tokens:,.0f} | {first:.2f} | {means['stock'][1] / first:.1f}x "
-                f"| {whole:.2f} | {means['stock'][2] / whole:.1f}x | {right * len(rows):.0f} of {len(rows)} |",
+                f"| {whole:.2f} | {means['stock'][2] / whole:.1f}x |",
                 flush=True,
             )
 

@@ -1,6 +1,6 @@
 """How long it takes to find stored chunks in a prompt, among 100,000.
 
-    python benchmarks/recognition.py [--chunks N]
+    python -m benchmarks.recognition [--chunks N]
 
 The chunks are random words, about 1,000 characters each. In the second set all of them open with the same 200
 characters, so that the index of openings tells none apart.
