@@ -2,10 +2,11 @@
 
 import os
 import secrets
+import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -52,11 +53,13 @@ def serve(
     collection: CollectionName = None,
 ) -> None:
     """Serve the knowledge base: an OpenAI-compatible API, a document API, and a web page."""
+    _share_heaps()
+
     from ragcache.api import RagCache
     from ragcache_app.server import Server, bind
 
     key = (api_key or "").strip() or (_key_from(api_key_file) if api_key_file else None)
-    places = {"backend": backend, "embedder": embedder, "qdrant": qdrant, "collection": collection}
+    places: dict[str, Any] = {"backend": backend, "embedder": embedder, "qdrant": qdrant, "collection": collection}
     template = chat_template.read() if chat_template else None
     with (
         bind(host, port, key) as listener,
@@ -75,6 +78,15 @@ def serve(
                 threading.Event().wait()
             finally:
                 say("Finishing the running requests. Press Ctrl-C again to cut them short.")
+
+
+def _share_heaps() -> None:
+    """glibc gives each thread a heap that keeps what it frees, so memory would creep up as requests change threads."""
+    import ctypes
+
+    if sys.platform == "linux":
+        m_arena_max = -8
+        ctypes.CDLL(None).mallopt(m_arena_max, 1)
 
 
 def _prepare(rag: "RagCache", demo: bool) -> None:

@@ -27,7 +27,7 @@ class Generation(Options):
         return self.model_dump(exclude={"stream"}, exclude_unset=True)
 
 
-class Ask(Search, Generation):  # type: ignore[misc]
+class Ask(Search, Generation):
     model_config = {"json_schema_extra": {"examples": [{"question": "Where do stranded passengers sleep?"}]}}
 
 

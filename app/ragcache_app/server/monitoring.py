@@ -6,6 +6,8 @@ from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from ragcache.knowledge.folder import Manifest
+from ragcache.knowledge.names import MANIFEST_FILE
 from ragcache.knowledge.records import Status
 from ragcache.remote.discovery import DECISIVE_SETTINGS
 from ragcache.settings import DEFAULT_EMBEDDER
@@ -40,10 +42,12 @@ def figures(rag: Rag, metrics: Meter) -> dict[str, dict[str, int]]:
 @router.get("/v1/settings")
 def settings(rag: Rag) -> dict[str, Any]:
     """The settings that decide what is stored and answered. They hold no keys."""
-    found = rag.status()
+    found, file = rag.status(), rag.folder / MANIFEST_FILE
+    remembered = Manifest.model_validate_json(file.read_bytes()) if file.exists() else Manifest()
     return rag.settings.model_dump(include=set(DECISIVE_SETTINGS)) | {
         "model": rag.model,
         "context_window": rag.context_window,
         "embedder": rag.settings.embedder or found.embedder or DEFAULT_EMBEDDER,
+        "qdrant": rag.settings.qdrant or remembered.qdrant,
         "collection": found.collection,
     }
