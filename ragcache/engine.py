@@ -108,6 +108,8 @@ class Engine:
                     self.backend.encode(self.prompts.framing, batch)
                     report(len(batch))
                     computed, batch = computed + size, {}
+            if lacking:
+                self.backend.publish(lacking)
         return computed
 
     def cost(self, texts: Iterable[str]) -> list[Cost]:
@@ -119,6 +121,9 @@ class Engine:
 
     def drop(self, spans: Collection[str]) -> None:
         self.backend.drop(spans)
+
+    def pin(self, spans: Collection[str], until: float) -> None:
+        self.backend.pin(spans, until)
 
     def room(self) -> int:
         return self.backend.room()

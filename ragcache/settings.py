@@ -27,6 +27,12 @@ class EngineSettings(BaseSettings):
     """GPU memory for stored KV, on the embedded backend."""
     memory_budget: ByteSize = ByteSize(4 * 2**30)
     disk_budget: ByteSize = ByteSize(20 * 2**30)
+    kv_codec: Literal["native", "int8"] = "native"
+    shared_store: str | None = None
+    """An object store or shared folder behind the disk, such as `s3://bucket/kv`."""
+    shared_budget: ByteSize = ByteSize(2**40)
+    shared_timeout: float | None = Field(default=None, gt=0)
+    """Seconds that a prompt waits for the shared store. Left out: as long as prefilling its chunks would take."""
 
 
 class Settings(EngineSettings):

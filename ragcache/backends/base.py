@@ -58,6 +58,9 @@ class Backend(Protocol):
     def encode(self, framing: Framing, chunks: Mapping[str, Sequence[int]]) -> None:
         """Computes and stores the KV of tokens, given by span id."""
 
+    def publish(self, keys: Sequence[Key]) -> None:
+        """Waits, within bounds, until every worker can use the entries that were just encoded."""
+
     def generate(self, request: Request, cancelled: threading.Event) -> Generator[Reuse | int, None, None]:
         """Yields a `Reuse`, then tokens, the last being an end token unless `max_tokens` ran out. Closing it stops."""
 
@@ -66,6 +69,9 @@ class Backend(Protocol):
 
     def drop(self, spans: Collection[str]) -> None:
         """Erases spans from every tier, and makes the tenant's exact prefixes unreachable."""
+
+    def pin(self, spans: Collection[str], until: float) -> None:
+        """Keeps the spans' entries from being evicted before that time."""
 
     def room(self) -> int: ...
 

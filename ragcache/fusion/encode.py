@@ -1,6 +1,7 @@
 """Computes chunks' position-free KV and their anchors."""
 
 import math
+import time
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,18 @@ from ragcache.fusion.protocol import Model, Projections
 from ragcache.store.entry import ANCHOR_SHARE, Entry
 
 LEADING_ANCHORS = 4
+
+
+@torch.no_grad()
+def seconds_per_token(model: Model) -> float:
+    """Times a short prefill. All ranks must call it together."""
+    encoder, tokens = (
+        Encoder(model, Framing((0,), (0,))),
+        min(model.window - 2, 128 if model.device.type == "cpu" else 2048),
+    )
+    started = time.perf_counter()
+    encoder.encode([[0] * tokens])[0].anchor_offsets.cpu()
+    return (time.perf_counter() - started) / tokens
 
 
 class Encoder:

@@ -37,6 +37,8 @@ class Recipe:
     """The critical layers, for a selector that uses them. Empty means the middle one."""
     by_sentence: bool = False
     drift: Drift | None = None
+    anchors: bool = False
+    """Whether KV that is not in memory is probed through its anchors, which is sooner but may choose other tokens."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ class Plan:
     recipe: Recipe
     sentences: Sequence[int] = ()
     """The positions at which a sentence or a line begins."""
+
+    @property
+    def stored_tokens(self) -> int:
+        return sum(span.end - span.start for span in self.spans)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Reads each arriving request's spec, and keeps the request from the scheduler until its disk work is done."""
 
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple
 
@@ -16,6 +17,12 @@ class _Held(NamedTuple):
     job: Job
     work: Future[Any]
     aborts: list[Any]
+
+
+class _Outcome(NamedTuple):
+    error: str | None
+    keys: set[Any]
+    epoch: int
 
 
 class Intake:
@@ -43,18 +50,20 @@ class Intake:
                 if request.matches(held.request.rid):
                     held.aborts.append(AbortReq(rid=held.request.rid))
         elif isinstance(request, TokenizedGenerateReqInput):
-            if wire.FIELD in (request.sampling_params.custom_params or ()):
+            if isinstance(request.extra_key, str) and request.extra_key.startswith(wire.MARK):
                 return self._begin(scheduler, request)
         elif type(request).__name__.startswith(("UpdateWeightFrom", "UpdateWeightsFrom", "PluginWeightUpdate")):
             self._weights_changed = True
         return False
 
     def _begin(self, scheduler: Any, request: Any) -> bool:
-        service, params = self._service, request.sampling_params.custom_params
-        job = params[JOB] = Job(None, {"fingerprint": service.info["fingerprint"]})
+        service, text, request.extra_key = self._service, request.extra_key.removeprefix(wire.MARK), None
+        job = Job(None, {"fingerprint": service.info["fingerprint"], "worker": service.worker})
+        sampling = request.sampling_params
+        sampling.custom_params = {**(sampling.custom_params or {}), JOB: job}
+        request.cache_salt = f"ragcache {request.rid}"
         try:
-            spec = wire.parse(params.pop(wire.FIELD), len(request.input_ids or ()), service.limits)
-            request.cache_salt = service.salt(spec.tenant) if spec.prefix_cache else f"ragcache {request.rid}"
+            spec = wire.parse(text, len(request.input_ids or ()), service.limits)
             self._check(request, spec)
             work = service.begin(spec)
         except Exception as error:
@@ -64,9 +73,8 @@ class Intake:
         if spec.operation == "info":
             window = min(service.model.window, scheduler.max_req_input_len)
             job.reply |= {"window": window, "batch_tokens": service.limits.batch_tokens}
-        if work:
-            self._held.append(_Held(request, job, work, []))
-        return bool(work)
+        self._held.append(_Held(request, job, work, []))
+        return True
 
     def _check(self, request: Any, spec: wire.Spec) -> None:
         if self._weights_changed and (spec.plan or spec.chunks):
@@ -82,31 +90,35 @@ class Intake:
 
     def _release(self) -> list[Any]:
         """A request goes when all ranks are ready for it, with only the entries that all of them could load."""
-        outcomes = zip(*self._service.model.poll_ranks([_outcome(held) for held in self._held]), strict=True)
+        outcomes = zip(*self._service.model.poll_ranks([self._outcome(held) for held in self._held]), strict=True)
         released, waiting = [], []
         for held, ranks in zip(self._held, outcomes, strict=True):
             if None in ranks:
                 waiting.append(held)
                 continue
-            if errors := [outcome for outcome in ranks if isinstance(outcome, str)]:
-                held.job.fail(errors[0])
-            elif _loads(held):
-                held.job.entries = {key: held.work.result()[key] for key in set.intersection(*ranks)}
-            else:
-                held.job.reply["result"] = held.work.result()
+            self._finish(held, ranks)
             released += [held.request, *held.aborts]
         self._held = waiting
         return released
 
+    def _finish(self, held: _Held, ranks: Sequence[_Outcome]) -> None:
+        job, spec = held.job, held.job.spec
+        assert spec
+        if errors := [rank.error for rank in ranks if rank.error]:
+            job.fail(errors[0])
+        elif spec.operation != "generate":
+            job.reply["result"] = held.work.result()
+        else:
+            job.entries = {key: held.work.result()[key] for key in set.intersection(*(rank.keys for rank in ranks))}
+            if spec.prefix_cache:  # ranks hear of other workers' erasures at different times, and must use one salt
+                held.request.cache_salt = f"ragcache {spec.tenant} {ranks[0].epoch}"
 
-def _outcome(held: _Held) -> set[Any] | str | None:
-    """None while the work runs; then its error, or the keys that it loaded."""
-    if not held.work.done():
-        return None
-    if error := held.work.exception():
-        return repr(error)
-    return set(held.work.result()) if _loads(held) else set()
-
-
-def _loads(held: _Held) -> bool:
-    return held.job.spec is not None and held.job.spec.operation == "generate"
+    def _outcome(self, held: _Held) -> _Outcome | None:
+        """None while the work runs."""
+        assert held.job.spec
+        if not held.work.done():
+            return None
+        if error := held.work.exception():
+            return _Outcome(repr(error), set(), 0)
+        keys = set(held.work.result()) if held.job.spec.operation == "generate" else set()
+        return _Outcome(None, keys, self._service.store.epoch(held.job.spec.tenant))

@@ -1,7 +1,7 @@
 """The store's side of the plugin. All disk work runs on threads of its own, never on the scheduler's."""
 
 import logging
-from collections import Counter
+import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -43,52 +43,58 @@ class Job:
 
 class Service:
     def __init__(self, model: SGLangModel, store: Store, info: dict[str, Any]) -> None:
-        self.model, self.info, self._store = model, info, store
+        self.model, self.info, self.store = model, info, store
         batch_tokens = 1024 if model.device.type == "cpu" else model.max_rows // 2
         sizes = model.vocabulary, model.layers, model.token_numbers, model.window
         self.limits = Limits(*sizes, batch_tokens, frozenset(SELECTORS))
         self._encoder = lru_cache(1)(partial(Encoder, model))
-        self._epochs: Counter[str] = Counter()
-        self._reader = ThreadPoolExecutor(2, "ragcache-read")
+        self.worker = uuid.uuid4().hex
+        self._exporting: set[Key] = set()
+        self._reader = ThreadPoolExecutor(8, "ragcache-read")
         # One thread, so that a listing or an erasure comes after every write that was asked for before it.
         self._writer = ThreadPoolExecutor(1, "ragcache-write")
 
-    def salt(self, tenant: str) -> str:
-        """Keeps tenants apart in the radix cache. It changes with each erasure."""
-        return f"ragcache {tenant} {self._epochs[tenant]}"
-
-    def begin(self, spec: Spec) -> Future[Any] | None:
+    def begin(self, spec: Spec) -> Future[Any]:
         """Starts what must be finished before the request runs: a plan's entries, or another operation's result."""
-        store = self._store
+        store = self.store
         match spec.operation:
             case "generate" if spec.plan:
-                return self._reader.submit(store.load, [span.key for span in spec.plan.spans])
+                return self._reader.submit(store.load, [span.key for span in spec.plan.spans], spec.plan.stored_tokens)
             case "lacking":
-                return self._writer.submit(lambda: [key.content for key in spec.keys if key not in store])
+                return self._writer.submit(lambda: [key.content for key in store.lacking(spec.keys)])
             case "held":
                 return self._writer.submit(store.held, spec.tenant)
             case "info":
-                return self._writer.submit(lambda: {"room": store.disk.room(), "figures": store.figures(), **self.info})
+                return self._writer.submit(lambda: {"room": store.room(), "figures": store.figures(), **self.info})
             case "drop":
-                self._epochs[spec.tenant] += 1
                 return self._writer.submit(store.drop, spec.tenant, spec.spans)
-        return None
+            case "pin":
+                return self._writer.submit(store.pin, spec.tenant, spec.spans, spec.until)
+        nothing: Future[Any] = Future()
+        nothing.set_result({})
+        return nothing
 
     def encode(self, spec: Spec) -> None:
         """Computes entries on the calling thread, in a pass that touches neither the KV pool nor the radix cache."""
         assert spec.framing
-        entries = self._encoder(spec.framing).encode(list(spec.chunks.values()))
-        computed = torch.get_device_module(self.model.device).Event()
-        computed.record()
-        self._writer.submit(self._export, spec, entries, computed)
+        # A key comes from the tokens that are run, so no client can put other KV under it.
+        derive = partial(Key.derive, self.info["fingerprint"], spec.tenant)
+        chunks = {derive(span, spec.framing.lead_in, tokens): tokens for span, tokens in spec.chunks.items()}
+        absent = {key for key in chunks if key not in self._exporting and not self.store.in_memory(key)}
+        absent = absent.union(*self.model.poll_ranks(absent))
+        if keys := [key for key in chunks if key in absent]:
+            entries = self._encoder(spec.framing).encode([chunks[key] for key in keys])
+            computed = torch.get_device_module(self.model.device).Event()
+            computed.record()
+            self._exporting.update(keys)
+            self._writer.submit(self._export, keys, entries, computed)
 
-    def _export(self, spec: Spec, entries: list[Entry], computed: Any) -> None:
-        assert spec.framing
+    def _export(self, keys: list[Key], entries: list[Entry], computed: Any) -> None:
         try:
             computed.synchronize()
-            for span, entry in zip(spec.chunks, entries, strict=True):
-                # The key comes from the tokens that were run, so no client can put other KV under it.
-                key = Key.derive(self.info["fingerprint"], spec.tenant, span, spec.framing.lead_in, entry.tokens)
-                self._store.put(key, entry.on_host(), to_disk=self.model.rank == 0)
+            for key, entry in zip(keys, entries, strict=True):
+                self.store.put(key, entry.on_host())
         except Exception:
             logger.exception("ragcache: KV was not stored")
+        finally:
+            self._exporting.difference_update(keys)

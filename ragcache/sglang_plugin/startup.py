@@ -7,12 +7,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from pydantic import ByteSize, TypeAdapter  # SGLang depends on it
+
+from ragcache.fusion.encode import seconds_per_token
 from ragcache.fusion.support import layer_windows, why_unfusable
 from ragcache.sglang_plugin.adapter import SGLangModel
 from ragcache.sglang_plugin.service import Service
 from ragcache.sglang_plugin.wire import SGLANG_VERSION
 from ragcache.store.keys import fingerprint, setup_id, weights_id
-from ragcache.store.tiers import Store
+from ragcache.store.tiers import StoreSettings, open_store
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -51,19 +54,21 @@ def start_service(context: Any) -> Service:
     if not (directory := os.environ.get("RAGCACHE_KV_DIR")):
         raise RuntimeError("ragcache: set RAGCACHE_KV_DIR to the folder in which this server keeps KV.")
     model, folder = SGLangModel(context), _checkpoint_folder(arguments)
-    overrides = "json_model_override_args", "quantization", "kv_cache_dtype", "load_format"
+    settings = _store_settings(context)
+    names = "json_model_override_args", "quantization", "kv_cache_dtype", "load_format"
+    overrides = [settings.kv_codec, *(str(getattr(arguments, name)) for name in names)]
     weights = weights_id(folder)
     info = {
         "model": _model_name(arguments.model_path),
         "setup": setup_id(folder),
         "weights": weights,
-        "fingerprint": fingerprint(
-            folder, weights, model.dtype, *(str(getattr(arguments, name)) for name in overrides)
-        ),
+        "fingerprint": fingerprint(folder, weights, model.dtype, *overrides),
         "number_bytes": model.dtype.itemsize,
+        "shared": bool(settings.shared_store),
     }
-    memory = _size("RAGCACHE_MEMORY_BUDGET", "8GiB") // context.tp_size  # each rank holds its own copy
-    store = Store(Path(directory), memory, _size("RAGCACHE_DISK_BUDGET", "100GiB"))
+    store = open_store(Path(directory), settings)
+    if settings.shared_store:
+        store.seconds_per_token = seconds_per_token(model)
     if model.device.type == "cuda":  # SGLang has planned the GPU's memory, so none is taken unasked
         store.attach(model.device, _size("RAGCACHE_DEVICE_BUDGET", "0"))
     return Service(model, store, info | {"kernels": model.kernels.name})
@@ -107,7 +112,20 @@ def _model_name(path: str) -> str:
     return snapshot[1].replace("--", "/") if snapshot else path
 
 
-def _size(variable: str, default: str) -> int:
-    from pydantic import ByteSize, TypeAdapter  # SGLang depends on it
+def _store_settings(context: Any) -> StoreSettings:
+    given = {
+        name: os.environ.get(f"RAGCACHE_{name.upper()}") for name in ("kv_codec", "shared_store", "shared_timeout")
+    }
+    return TypeAdapter(StoreSettings).validate_python(
+        {name: value for name, value in given.items() if value}
+        | {
+            "memory_budget": _size("RAGCACHE_MEMORY_BUDGET", "8GiB") // context.tp_size,  # each rank holds a copy
+            "disk_budget": _size("RAGCACHE_DISK_BUDGET", "100GiB"),
+            "shared_budget": _size("RAGCACHE_SHARED_BUDGET", "1TiB"),
+            "rank": context.tp_rank,
+        }
+    )
 
+
+def _size(variable: str, default: str) -> int:
     return TypeAdapter(ByteSize).validate_python(os.environ.get(variable) or default)

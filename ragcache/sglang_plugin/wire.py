@@ -1,7 +1,8 @@
 """What the client and the plugin say to each other.
 
-Everything travels on SGLang's own `/generate`, and so behind its API key: a spec as a JSON string in
-`custom_params`, the reply in `meta_info`. A spec comes from the network, so nothing in it is trusted.
+Everything travels on SGLang's own `/generate`, and so behind its API key. A spec is JSON in `extra_key`, which is the
+one free field that SGLang's router forwards to the scheduler; the reply is in `meta_info`. A spec comes from the
+network, so nothing in it is trusted.
 """
 
 import base64
@@ -13,10 +14,12 @@ from ragcache.fusion.plan import Drift, Framing, Plan, Recipe, Span
 from ragcache.store.keys import Key, checked_id
 
 FIELD = "ragcache"
+MARK = "ragcache:"
+"""Opens an `extra_key` that is a spec."""
 PROTOCOL = 1
 SGLANG_VERSION = "1.0.1"
 
-OPERATIONS = ("info", "lacking", "held", "drop", "encode", "generate")
+OPERATIONS = ("info", "lacking", "held", "drop", "pin", "encode", "generate")
 MAX_SPEC_CHARS = 2**21
 MAX_QUESTION_TOKENS = 256
 
@@ -29,6 +32,7 @@ class Spec:
     tenant: str
     keys: list[Key] = field(default_factory=list)
     spans: list[str] = field(default_factory=list)
+    until: int = 0
     framing: Framing | None = None
     chunks: dict[str, list[int]] = field(default_factory=dict)
     plan: Plan | None = None
@@ -86,6 +90,7 @@ def _spec(raw: Any, prompt_length: int, limits: Limits) -> Spec:
         tenant=tenant,
         keys=[_key(key, tenant) for key in raw["keys"]],
         spans=list(map(checked_id, raw["spans"])),
+        until=_integer(raw["until"], 0, 2**53),
         framing=framing,
         chunks=chunks,
         plan=None if raw["plan"] is None else _plan(raw["plan"], tenant, prompt_length, limits),
@@ -107,7 +112,8 @@ def _plan(raw: Any, tenant: str, prompt_length: int, limits: Limits) -> Plan:
     layers = tuple(_integer(layer, 0, limits.layers) for layer in recipe["layers"])
     sentences = [_integer(position, 0, prompt_length + 1) for position in raw["sentences"]]
     question = _tokens(raw["question"], MAX_QUESTION_TOKENS, limits)
-    checked = Recipe(recipe["selector"], ratio, layers, bool(recipe["by_sentence"]), _drift(recipe["drift"], limits))
+    drift = _drift(recipe["drift"], limits)
+    checked = Recipe(recipe["selector"], ratio, layers, bool(recipe["by_sentence"]), drift, bool(recipe["anchors"]))
     return Plan(spans, question, checked, sentences)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import diskcache
 
 from ragcache.store.keys import Key
+from ragcache.store.rank import DISK_HORIZON, combined
 
 RESERVE = 2**30
 """Bytes of the disk that KV never takes, whatever the budget."""
@@ -31,7 +32,7 @@ class _Files(diskcache.Disk):  # type: ignore[misc]
 
 
 class DiskTier:
-    """Entry files within a byte budget; the least recently used leave first.
+    """Entry files within a byte budget. In the index, `access_time` holds the rank and `tag` the end of a pin.
 
     Safe across threads and processes. Files change only inside a transaction, so one that the index lacks at the
     start of a transaction was left by a killed writer. Methods raise OSError or sqlite3.Error when the disk fails.
@@ -44,18 +45,22 @@ class DiskTier:
         self.evictions = 0
         # diskcache evicts ten entries at a time whatever their size, so eviction is done here, by bytes.
         self._cache = diskcache.Cache(str(folder), disk=_Files, eviction_policy="none", cull_limit=0)
+        self._cache._sql("CREATE INDEX IF NOT EXISTS by_rank ON Cache (access_time)")
         self._sweep()
 
     def path(self, key: Key) -> Path | None:
         return self._path(str(key)) if str(key) in self._cache else None
 
-    def put(self, key: Key, data: bytes) -> None:
+    def put(self, key: Key, data: bytes | bytearray) -> None:
         if len(data) > self.budget:
             return
         with self._cache.transact(retry=True):
             self._delete([str(key)])
             while self.nbytes + len(data) > self.budget:
-                self._delete(self._names("SELECT key FROM Cache ORDER BY access_time LIMIT 1"))
+                unpinned = "SELECT key FROM Cache WHERE IFNULL(tag, 0) < ? ORDER BY access_time LIMIT 1"
+                if not (leaving := self._names(unpinned, time.time())):
+                    return
+                self._delete(leaving)
                 self.evictions += 1
             if self._free() < len(data):
                 raise OSError(errno.ENOSPC, "the disk is nearly full")
@@ -67,15 +72,25 @@ class DiskTier:
 
     def touch(self, keys: Iterable[Key]) -> None:
         with self._cache.transact(retry=True):
+            for name in map(str, keys):
+                for (rank,) in self._cache._sql("SELECT access_time FROM Cache WHERE key = ?", (name,)).fetchall():
+                    raised = combined(rank, time.time(), DISK_HORIZON)
+                    self._cache._sql("UPDATE Cache SET access_time = ? WHERE key = ?", (raised, name))
+
+    def pin(self, keys: Iterable[Key], until: float) -> None:
+        with self._cache.transact(retry=True):
             for key in keys:
-                self._cache._sql("UPDATE Cache SET access_time = ? WHERE key = ?", (time.time(), str(key)))
+                self._cache._sql("UPDATE Cache SET tag = ? WHERE key = ?", (until, str(key)))
+
+    def ranks(self) -> dict[str, float]:
+        return dict(self._cache._sql("SELECT key, access_time FROM Cache").fetchall())
 
     def delete(self, keys: Iterable[Key]) -> None:
         with self._cache.transact(retry=True):
             self._delete(map(str, keys))
 
-    def sizes(self, tenant: str) -> dict[Key, int]:
-        rows = self._cache._sql("SELECT key, size FROM Cache WHERE key GLOB ?", (f"{tenant}/*",)).fetchall()
+    def sizes(self, tenant: str | None) -> dict[Key, int]:
+        rows = self._cache._sql("SELECT key, size FROM Cache WHERE key GLOB ?", (f"{tenant or '*'}/*",)).fetchall()
         return {Key(*name.split("/")): size for name, size in rows}
 
     @property
@@ -95,8 +110,8 @@ class DiskTier:
     def _path(self, name: str) -> Path:
         return Path(self._cache.disk.filename(name)[1])
 
-    def _names(self, query: str) -> list[str]:
-        return [name for (name,) in self._cache._sql(query).fetchall()]
+    def _names(self, query: str, *values: object) -> list[str]:
+        return [name for (name,) in self._cache._sql(query, values).fetchall()]
 
     def _delete(self, names: Iterable[str]) -> None:
         # The file goes first, and not at the commit as in `Cache.delete`: its name may be written again before then.

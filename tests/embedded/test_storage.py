@@ -53,7 +53,7 @@ def test_the_probe_reads_anchors_in_place_of_layers_that_are_on_disk(engines, mo
 
     monkeypatch.setattr(Placement, "anchors", checked_anchors)
     for engine, expected in zip(engines, ([], [0, 2]), strict=True):
-        assert ask(engine, recipe=Recipe("qcfuse", 0.3, (1, 3)))[1].usage.recomputed_tokens
+        assert ask(engine, recipe=Recipe("qcfuse", 0.3, (1, 3), anchors=True))[1].usage.recomputed_tokens
         assert calls == expected
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import httpx
 
+from ragcache.sglang_plugin.wire import MARK
+
 PYTHON = Path(__file__).parents[2] / ".venv-sglang/bin/python"
 API_KEY = "test-key"
 PLUGIN = ("--radix-cache-backend", "ragcache")
@@ -78,7 +80,7 @@ class Server:
         """One raw request. `spec` goes to the plugin as it is."""
         sampling = {"max_new_tokens": new_tokens, "temperature": 0}
         if spec is not None:
-            sampling["custom_params"] = {"ragcache": spec}
+            fields["extra_key"] = MARK + spec
         return (
             self.post("/generate", {"input_ids": tokens, "sampling_params": sampling, **fields})
             .raise_for_status()

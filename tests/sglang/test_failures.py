@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from ragcache import BackendError, InputError
-from ragcache.sglang_plugin.wire import Spec
+from ragcache.sglang_plugin.wire import MARK, Spec
 from ragcache_app.cli import app
 from tests.sglang.server import API_KEY, PLUGIN, PYTHON, Server, free_port
 from tests.support import run, save_tiny_model
@@ -36,8 +36,8 @@ def test_a_bad_url(make_engine, backend):
 def test_the_plugin_needs_the_api_key(server, make_engine, key):
     with pytest.raises(BackendError, match="refused the API key"):
         make_engine(**server.settings | {"backend_api_key": key}).held()
-    sampling = {"max_new_tokens": 1, "custom_params": {"ragcache": Spec("info", "a" * 32).dumps()}}
-    assert httpx.post(f"{server.url}/generate", json={"input_ids": [0], "sampling_params": sampling}).status_code == 401
+    body = {"input_ids": [0], "extra_key": MARK + Spec("info", "a" * 32).dumps()}
+    assert httpx.post(f"{server.url}/generate", json=body).status_code == 401
 
 
 def test_another_model(server, make_engine, tmp_path):

@@ -127,7 +127,7 @@ def test_malformed_specs_are_served_exactly_and_say_so(client):
     encode = Spec("encode", spec.tenant, framing=client.engine.prompts.framing, chunks={"a" * 32: [5, 6, 7]})
     specs = [json.dumps(wrong) for sound in (spec, encode) for wrong in mutations(json.loads(sound.dumps()))]
     exact, refused = client.server.generate(tokens, new_tokens=1)["output_ids"], 0
-    for wrong in [*specs, "", "{", "[]", "[" * 100_000, 7, ["x"], {"a": 1}]:
+    for wrong in [*specs, "", "{", "[]", "[" * 100_000, "7", "null"]:
         output = client.server.generate(tokens, wrong, new_tokens=1)
         if "error" in reply(output):
             refused += 1

@@ -1,6 +1,7 @@
 import pickle
 import sqlite3
 import stat
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from ragcache.store import disk
 from ragcache.store.format import serialise
 from ragcache.store.keys import digest
-from ragcache.store.tiers import Store
+from ragcache.store.tiers import Store, StoreSettings
 from tests.store.support import TENANT, assert_equal, entry, key
 
 FILE_BYTES, MEMORY_BYTES = len(serialise(key(0), entry(0))), entry(0).nbytes
@@ -20,7 +21,7 @@ FILE_BYTES, MEMORY_BYTES = len(serialise(key(0), entry(0))), entry(0).nbytes
 def store(tmp_path):
     def open_store(memory=10, disk=10):
         """Budgets are in entries."""
-        return closing(Store(tmp_path / "kv", memory * MEMORY_BYTES, disk * FILE_BYTES))
+        return closing(Store(tmp_path / "kv", StoreSettings(memory * MEMORY_BYTES, disk * FILE_BYTES)))
 
     return open_store
 
@@ -51,6 +52,30 @@ def test_budgets_hold_and_what_is_used_stays(store, tmp_path):
         assert tiers.figures()["bytes"] == {"memory": 2 * MEMORY_BYTES, "disk": 4 * FILE_BYTES}
         assert [number for number in range(12) if key(number) in tiers] == [0, 9, 10, 11]
     assert len(list(tmp_path.glob("kv/*.safetensors"))) == 4
+
+
+def test_the_often_used_outlast_a_scan_and_a_restart(store):
+    with store(memory=3, disk=3) as tiers:
+        fill(tiers, 1)
+        tiers.load([key(0)])
+        tiers.settle()
+        for number in range(1, 9):
+            tiers.put(key(number), entry(number))
+        assert tiers.in_memory(key(0))
+    with store(disk=2) as tiers:
+        tiers.put(key(9), entry(9))
+        assert tiers.held(TENANT).keys() == {key(0).span, key(9).span}
+
+
+def test_a_pin_holds_until_its_time_and_the_budget_holds_too(store):
+    with store(memory=0, disk=2) as tiers:
+        fill(tiers, 2)
+        tiers.pin(TENANT, [key(0).span, key(1).span], time.time() + 1000)
+        tiers.put(key(2), entry(2))
+        assert tiers.lacking([key(0), key(1), key(2)]) == [key(2)]
+        tiers.pin(TENANT, [key(1).span], time.time() - 1)
+        tiers.put(key(2), entry(2))
+        assert tiers.lacking([key(0), key(1), key(2)]) == [key(1)]
 
 
 def test_an_entry_larger_than_the_budgets_evicts_nothing(store):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Collection, Generator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from ragcache.fusion.plan import Framing, Reuse
 from ragcache.lazy import once
 from ragcache.settings import DEFAULT_MODEL, EngineSettings
 from ragcache.store.keys import Key, fingerprint
-from ragcache.store.tiers import Store
+from ragcache.store.tiers import Store, StoreSettings, open_store
 
 if TYPE_CHECKING:
     from ragcache.backends.embedded.runner import Runner
@@ -30,6 +31,7 @@ class EmbeddedBackend:
     def __init__(self, folder: Path, tenant: str, settings: EngineSettings) -> None:
         self._folder, self._tenant, self._settings = folder, tenant, settings
         self.executor: Executor = ThreadPoolExecutor(1, "ragcache-model")
+        self._encoding = threading.Lock()
         self._prefixes = PrefixCache(int(settings.memory_budget * PREFIX_SHARE))
 
     @once
@@ -46,7 +48,7 @@ class EmbeddedBackend:
         device, dtype = choose_hardware(self._settings)
         return Identity(
             weights=checkpoint.weights_id,
-            fingerprint=fingerprint(checkpoint.folder, checkpoint.weights_id, dtype),
+            fingerprint=fingerprint(checkpoint.folder, checkpoint.weights_id, dtype, self._settings.kv_codec),
             number_bytes=dtype.itemsize,
             window=checkpoint.window,
             batch_tokens=1024 if device.type == "cpu" else 8192,
@@ -55,7 +57,10 @@ class EmbeddedBackend:
     @once
     def store(self) -> Store:
         memory = self._settings.memory_budget - self._prefixes.budget
-        return Store(self._folder / "kv", memory, self._settings.disk_budget)
+        others = self._settings.model_dump(include=set(StoreSettings.__dataclass_fields__) - {"memory_budget"})
+        store = open_store(self._folder / "kv", StoreSettings(memory, **others))
+        store.on_erasure = self._forget_prompts
+        return store
 
     @once
     def runner(self) -> Runner:
@@ -71,13 +76,19 @@ class EmbeddedBackend:
         self.executor.submit(lambda: self.runner).result()
 
     def lacking(self, keys: Sequence[Key]) -> list[Key]:
-        return [key for key in keys if key not in self.store]
+        return self.store.lacking(keys)
 
     def encode(self, framing: Framing, chunks: Mapping[str, Sequence[int]]) -> None:
-        entries = self.executor.submit(lambda: self.runner.encode(framing, list(chunks.values()))).result()
-        for span, entry in zip(chunks, entries, strict=True):
-            key = Key.derive(self.identity.fingerprint, self._tenant, span, framing.lead_in, entry.tokens)
-            self.store.put(key, entry)
+        derive = partial(Key.derive, self.identity.fingerprint, self._tenant)
+        keyed = {derive(span, framing.lead_in, tokens): tokens for span, tokens in chunks.items()}
+        with self._encoding:  # another thread may have been computing the same
+            if wanted := {key: tokens for key, tokens in keyed.items() if key not in self.store}:
+                entries = self.executor.submit(lambda: self.runner.encode(framing, list(wanted.values()))).result()
+                for key, entry in zip(wanted, entries, strict=True):
+                    self.store.put(key, entry)
+
+    def publish(self, keys: Sequence[Key]) -> None:
+        self.store.sync()
 
     def generate(self, request: Request, cancelled: threading.Event) -> Generator[Reuse | int, None, None]:
         return self.runner.generate(request, cancelled)
@@ -86,13 +97,13 @@ class EmbeddedBackend:
         return self.store.held(self._tenant)
 
     def drop(self, spans: Collection[str]) -> None:
-        self._prefixes.clear()
         self.store.drop(self._tenant, spans)
-        if once.done(self, "runner"):
-            self.runner.release()
+
+    def pin(self, spans: Collection[str], until: float) -> None:
+        self.store.pin(self._tenant, spans, until)
 
     def room(self) -> int:
-        return self.store.disk.room()
+        return self.store.room()
 
     def figures(self) -> dict[str, dict[str, int]]:
         return self.store.figures()
@@ -100,6 +111,11 @@ class EmbeddedBackend:
     def close(self) -> None:
         self.executor.shutdown()
         self._prefixes.clear()
-        vars(self).pop("runner", None)
         if once.done(self, "store"):
             self.store.close()
+        vars(self).pop("runner", None)
+
+    def _forget_prompts(self) -> None:
+        self._prefixes.clear()
+        if once.done(self, "runner"):
+            self.runner.release()

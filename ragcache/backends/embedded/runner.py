@@ -13,7 +13,7 @@ from ragcache.backends.embedded.prefixes import PrefixCache
 from ragcache.backends.embedded.sampling import Sampler
 from ragcache.checkpoint import Checkpoint
 from ragcache.fusion.context import Context, usable_pieces
-from ragcache.fusion.encode import Encoder
+from ragcache.fusion.encode import Encoder, seconds_per_token
 from ragcache.fusion.fuse import fuse
 from ragcache.fusion.plan import Framing, Reuse
 from ragcache.fusion.support import kv_shape, layer_windows
@@ -40,6 +40,8 @@ class Runner:
         if not checkpoint.unfusable:
             tune_linear_layers(self._network, dtype)
             self.model = TransformersModel(self._network)
+            if store.settings.shared_store:
+                store.seconds_per_token = seconds_per_token(self.model)
 
     @torch.inference_mode()
     def encode(self, framing: Framing, chunks: Sequence[Sequence[int]]) -> list[Entry]:
@@ -88,7 +90,7 @@ class Runner:
         if exact is not None:
             workspace.kv[:, :, :, :prefix] = exact
         spans = plan.spans if plan else ()
-        sources = self._store.open([span.key for span in spans], plan.recipe.layers if plan else ())
+        sources = self._store.open([span.key for span in spans], plan.stored_tokens, plan.recipe.layers) if plan else {}
         while True:
             pieces, missing = usable_pieces(tokens, spans, sources, prefix)
             context = Context(self.model, workspace, tokens, prefix, pieces, plan.recipe.drift if plan else None)
@@ -99,8 +101,13 @@ class Runner:
                     chosen, hidden = context.placed, context.compute(len(tokens), output=True)
                 break
             except DamagedEntryError as error:  # found half-way through the layers: start again without it
-                del sources[error.key]
                 self._store.discard(error.key)
+                del sources[error.key]
+                for key, source in list(sources.items()):  # a restart costs a pass, so there is only one
+                    try:
+                        source.whole()
+                    except DamagedEntryError:
+                        del sources[key]
         assert hidden is not None
         decoding = WorkspaceDecoding(self.model, workspace, len(tokens), hidden, layer_windows(self._checkpoint.config))
         # Only now, with all work for the first token queued, is the device waited for.

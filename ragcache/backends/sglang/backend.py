@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections.abc import Collection, Generator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -23,7 +25,8 @@ if TYPE_CHECKING:
     from ragcache.checkpoint import Checkpoint
 
 MAX_REQUESTS = 256
-DROP_PAGE = 10_000
+SPANS_PER_CALL = 10_000
+PUBLISH_SECONDS = 5.0
 MIN_OPENING_TOKENS = 16
 
 
@@ -32,6 +35,8 @@ class SGLangBackend:
 
     def __init__(self, tenant: str, settings: EngineSettings) -> None:
         self._tenant, self._model = tenant, settings.model
+        self._wants_shared = bool(settings.shared_store)
+        self._workers: list[str] = []
         self._connection = Connection(settings)
         self.executor: Executor = ThreadPoolExecutor(MAX_REQUESTS, "ragcache-request")
         self._last_opening: list[int] = []
@@ -39,7 +44,11 @@ class SGLangBackend:
 
     @once
     def _server(self) -> dict[str, Any]:
-        reply = self._call("info")
+        reply = self._connection.call(Spec("info", self._tenant))
+        if self._wants_shared and not reply["result"]["shared"]:
+            raise BackendError(
+                f"SGLang at {self._connection.url} has no shared store. Set RAGCACHE_SHARED_STORE there."
+            )
         return dict(reply | reply["result"])
 
     @once
@@ -75,6 +84,12 @@ class SGLangBackend:
         self._check(self._call("encode", framing=framing, chunks={span: list(ids) for span, ids in chunks.items()}))
         self._call("lacking")  # answered once the entries are written
 
+    def publish(self, keys: Sequence[Key]) -> None:
+        """Behind a router, the worker that is asked may not be the one that is uploading."""
+        deadline = time.monotonic() + PUBLISH_SECONDS
+        while self._server["shared"] and self.lacking(keys) and time.monotonic() < deadline:
+            time.sleep(PUBLISH_SECONDS / 50)
+
     def generate(self, request: Request, cancelled: threading.Event) -> Generator[Reuse | int, None, None]:
         options = request.options
         sampling = {
@@ -108,9 +123,10 @@ class SGLangBackend:
         return dict(self._call("held")["result"])
 
     def drop(self, spans: Collection[str]) -> None:
-        ordered = list(spans)
-        for start in range(0, max(1, len(ordered)), DROP_PAGE):
-            self._call("drop", spans=ordered[start : start + DROP_PAGE])
+        self._call_on_spans("drop", list(spans))
+
+    def pin(self, spans: Collection[str], until: float) -> None:
+        self._call_on_spans("pin", list(spans), until=math.ceil(until))
 
     def room(self) -> int:
         return int(self._call("info")["result"]["room"])
@@ -123,7 +139,23 @@ class SGLangBackend:
         self._connection.close()
 
     def _call(self, operation: str, **fields: Any) -> dict[str, Any]:
-        return self._connection.call(Spec(operation, self._tenant, **fields))
+        reply = self._connection.call(Spec(operation, self._tenant, **fields))
+        self._note_worker(reply["worker"])
+        return reply
+
+    def _call_on_spans(self, operation: str, spans: list[str], **fields: Any) -> None:
+        for start in range(0, max(1, len(spans)), SPANS_PER_CALL):
+            self._call(operation, spans=spans[start : start + SPANS_PER_CALL], **fields)
+
+    def _note_worker(self, worker: str) -> None:
+        """A worker that answers again after another did is no restart. Only a shared store carries erasures to both."""
+        if worker in self._workers[:-1] and not self._server["shared"]:
+            raise BackendError(
+                f"{self._connection.url} leads to several SGLang workers. Give them one RAGCACHE_SHARED_STORE, "
+                "or erased documents would stay on some."
+            )
+        if worker not in self._workers:
+            self._workers.append(worker)
 
     def _check(self, reply: dict[str, Any]) -> dict[str, Any]:
         if reply["fingerprint"] != self.identity.fingerprint:

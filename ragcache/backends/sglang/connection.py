@@ -13,7 +13,7 @@ import httpx
 
 from ragcache.errors import BackendError, InputError
 from ragcache.settings import EngineSettings
-from ragcache.sglang_plugin.wire import FIELD, SGLANG_VERSION, Spec
+from ragcache.sglang_plugin.wire import FIELD, MARK, SGLANG_VERSION, Spec
 
 RETRY_PAUSES = (0.2, 1.0)
 CONNECT_SECONDS = 5.0
@@ -69,9 +69,9 @@ class Connection:
         self, spec: Spec, tokens: list[int], sampling: dict[str, Any], cancelled: threading.Event | None = None
     ) -> Generator[dict[str, Any], None, None]:
         """SGLang's stream for one request, to its finish. Closing it, or setting `cancelled`, stops the request."""
-        sampling = sampling | {"custom_params": {FIELD: spec.dumps()}}
+        request = {"input_ids": tokens, "sampling_params": sampling, "extra_key": MARK + spec.dumps(), "stream": True}
         for pause in (*RETRY_PAUSES, None):
-            body = {"rid": uuid.uuid4().hex, "input_ids": tokens, "sampling_params": sampling, "stream": True}
+            body = {"rid": uuid.uuid4().hex, **request}
             try:
                 with self._aborting(str(body["rid"]), cancelled), closing(self._stream(body, cancelled)) as events:
                     yield from events

@@ -14,4 +14,5 @@ def default_ratio(context: Context) -> float:
 def score(context: Context, plan: Plan) -> Tensor:
     layers = set(plan.recipe.layers) or {context.model.layers // 2}
     # Anchors only save I/O, so KV that is already in memory is probed whole.
-    return question_attention(context, plan.question, layers, anchors=not context.placement.resident).mean(0)
+    anchors = plan.recipe.anchors and not context.placement.resident
+    return question_attention(context, plan.question, layers, anchors=anchors).mean(0)

@@ -1,0 +1,103 @@
+"""An object store, through obstore. It fails with OSError, in words that hold no credential."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from obstore.exceptions import AlreadyExistsError, BaseError
+from obstore.store import LocalStore, from_url
+
+from ragcache.errors import InputError
+
+PAUSE_SECONDS = 10.0
+PIECE_BYTES = 2**18
+
+
+class Listed(NamedTuple):
+    size: int
+    written: float
+
+
+class Bucket:
+    """Thread-safe. Connects on first use."""
+
+    def __init__(self, url: str) -> None:
+        self._parts = parts = urlsplit(url)
+        if "@" in parts.netloc or parts.query:
+            raise InputError("Keep credentials out of the shared store's URL. Set AWS_ACCESS_KEY_ID and the like.")
+        if parts.scheme not in ("s3", "gs", "az", "file") or bool(parts.netloc) == (parts.scheme == "file"):
+            raise InputError("Write the shared store as s3://bucket/prefix, gs://..., az://... or file:///folder.")
+        self.url = url
+        self._paused_until = 0.0
+
+    @property
+    def paused(self) -> bool:
+        """After a failure or a slow read, nothing should wait for the store for a while."""
+        return time.monotonic() < self._paused_until
+
+    def pause(self) -> None:
+        self._paused_until = time.monotonic() + PAUSE_SECONDS
+
+    def pieces(self, path: str) -> Iterator[memoryview]:
+        """An object as it arrives. Raises FileNotFoundError if there is none."""
+        with self._failures():
+            yield from map(memoryview, self._store.get(path).stream(PIECE_BYTES))
+
+    def get(self, path: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return b"".join(self.pieces(path))
+        return None
+
+    def __contains__(self, path: str) -> bool:
+        with suppress(FileNotFoundError), self._failures():
+            return bool(self._store.head(path))
+        return False
+
+    def put(self, path: str, data: bytes) -> None:
+        with self._failures():  # in one request, so that a killed writer leaves no parts behind
+            self._store.put(path, data, use_multipart=False)
+
+    def create(self, path: str, data: bytes) -> bool:
+        """False if the object exists."""
+        with self._failures(), suppress(AlreadyExistsError):
+            self._store.put(path, data, mode="create")
+            return True
+        return False
+
+    def list(self, folder: str) -> dict[str, Listed]:
+        with self._failures():
+            found = (meta for page in self._store.list(folder, chunk_size=1000) for meta in page)
+            return {meta["path"]: Listed(meta["size"], meta["last_modified"].timestamp()) for meta in found}
+
+    def delete(self, paths: Sequence[str]) -> None:
+        for path in paths:  # singly: obstore's bulk call stops at the first that another worker has deleted
+            with suppress(FileNotFoundError), self._failures():
+                self._store.delete(path)
+
+    @cached_property
+    def _store(self) -> Any:
+        if self._parts.scheme == "file":
+            folder = Path(unquote(self._parts.path))
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return LocalStore(folder, automatic_cleanup=True)
+        return from_url(
+            self.url,
+            client_options={"connect_timeout": "2s", "read_timeout": "10s", "timeout": "120s"},
+            retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=5)},
+        )
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise FileNotFoundError(f"{self.url} lacks the object or the bucket") from None
+        except (BaseError, OSError, ValueError) as error:
+            self.pause()
+            # Only its kind: a refusal may quote the access key and the signature.
+            raise OSError(f"{self.url} failed ({type(error).__name__})") from None
