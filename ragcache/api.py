@@ -21,12 +21,14 @@ from ragcache.knowledge.opening import read_settings
 from ragcache.knowledge.records import Changes, Document, DocumentInfo, Followed, Progress, Status
 from ragcache.knowledge.search import search
 from ragcache.knowledge.validation import clean_id, clean_text, clean_texts
-from ragcache.options import Message, Options
+from ragcache.options import Message, Options, text_of
 from ragcache.prompt.rag import rag_messages
 from ragcache.prompt.recognise import Recogniser
 from ragcache.records import Hit
 from ragcache.remote import find_owner
 from ragcache.stream import Stream
+
+FOR_GOOD_DAYS = 100_000
 
 
 class RagCache(Interface):
@@ -120,6 +122,17 @@ class RagCache(Interface):
         with self._open() as base:
             return base.upkeep.forget(by_span(clean_texts(texts)))
 
+    def pin(self, *document_ids: str, days: float | None = None) -> int:
+        if days is not None and not 0 <= days <= FOR_GOOD_DAYS:
+            raise InputError(f"days must be from 0 to {FOR_GOOD_DAYS:,}, or left out to pin for good.")
+        until = 0 if days == 0 else time.time() + 86_400 * (days or FOR_GOOD_DAYS)
+        with self._open() as base:
+            return base.pin(set(map(clean_id, document_ids)), until)
+
+    def expect(self, prompts: Sequence[str]) -> None:
+        with self._open() as base:
+            base.foresight.expect(clean_texts(prompts))
+
     def document(self, document_id: str) -> Document | None:
         with self._open() as base:
             return base.catalog.document(clean_id(document_id))
@@ -164,6 +177,7 @@ class RagCache(Interface):
         passages = [hit.text for hit in hits]
         with self._open() as base:
             base.owners.retrieved(passages)
+            base.foresight.wait(passages)
             prompt, spans = rag_messages(question, passages), Recogniser(passages)
             return base.engine.stream(prompt, parsed, spans, started=started, sources=hits, on_use=base.upkeep.note_use)
 
@@ -189,6 +203,7 @@ class RagCache(Interface):
         parsed = Options.parse(options)
         with self._open() as base:
             spans = base.keeper.recogniser()
+            base.foresight.wait(map(text_of, [prompt]))
             return base.engine.stream(prompt, parsed, spans, started=started, on_use=base.upkeep.note_use)
 
     @contextmanager

@@ -2,11 +2,12 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from ragcache.batch import answer_all
 from ragcache.knowledge.records import Changes, Document, DocumentInfo, Followed, Progress, Status
-from ragcache.options import Message
+from ragcache.options import Message, text_of
 from ragcache.records import Answer, Hit
 from ragcache.stream import Stream
 
@@ -58,6 +59,17 @@ class Interface(ABC):
         """Undoes `precompute`. Returns how many of the texts were kept by it."""
 
     @abstractmethod
+    def pin(self, *document_ids: str, days: float | None = None) -> int:
+        """Keeps the KV of the documents' present chunks from eviction, for `days` or for good. 0 days undoes it.
+
+        Returns how many of the documents exist.
+        """
+
+    @abstractmethod
+    def expect(self, prompts: Sequence[str]) -> None:
+        """Announces prompts that are about to be sent, so that a chunk which several lack is computed only once."""
+
+    @abstractmethod
     def document(self, document_id: str) -> Document | None: ...
 
     @abstractmethod
@@ -102,6 +114,24 @@ class Interface(ABC):
 
     def complete(self, prompt: str, **options: Any) -> Answer:
         return self.stream_complete(prompt, **options).answer
+
+    def ask_many(
+        self, questions: Iterable[str], k: int = 8, filter: Filter | None = None, **options: Any
+    ) -> Iterator[Answer]:
+        """`ask` for each question, several at a time. The answers come in order, as the iterator is read."""
+
+        def expect(window: list[str]) -> None:
+            self.expect(["\n\n".join(hit.text for hit in self.search(question, k, filter)) for question in window])
+
+        return answer_all(questions, expect, lambda question: self.stream_ask(question, k, filter, **options))
+
+    def chat_many(self, conversations: Iterable[Sequence[Message]], **options: Any) -> Iterator[Answer]:
+        """`chat` for each list of messages, as `ask_many` does."""
+
+        def expect(window: list[Sequence[Message]]) -> None:
+            self.expect(list(map(text_of, window)))
+
+        return answer_all(conversations, expect, lambda messages: self.stream_chat(messages, **options))
 
     async def asearch(self, question: str, k: int = 8, filter: Filter | None = None) -> list[Hit]:
         return await asyncio.to_thread(self.search, question, k, filter)

@@ -103,6 +103,11 @@ def clean_messages(messages: Sequence[Message]) -> list[Message]:
     return cleaned
 
 
+def text_of(prompt: Sequence[Message] | str) -> str:
+    """All that a prompt's messages say. Raises InputError."""
+    return prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in clean_messages(prompt))
+
+
 def _clean_calls(calls: Any) -> list[dict[str, Any]]:
     """Templates expect arguments as a dict, and OpenAI's clients send them as JSON."""
     try:

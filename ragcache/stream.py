@@ -40,6 +40,10 @@ class Stream:
             self.cancel()
             raise
 
+    @property
+    def done(self) -> bool:
+        return self._result.done()
+
     async def aanswer(self) -> Answer:
         async for _ in self:
             pass
@@ -53,7 +57,7 @@ class Stream:
         queue: SimpleQueue[str | None] = SimpleQueue()
         self._subscribe(queue.put)
         with self:
-            yield from iter(queue.get, None)  # type: ignore[misc]
+            yield from iter(queue.get, None)
             self._raise_failure()
 
     async def __aiter__(self) -> AsyncIterator[str]:

@@ -1,7 +1,9 @@
 """`ChatRagCache`: LangChain's chat model interface over a knowledge base."""
 
+import asyncio
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
@@ -16,7 +18,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from langchain_ragcache.messages import last_chunk, text_chunk, to_messages
-from ragcache import InputError
+from ragcache import InputError, RagCacheError
 from ragcache.interface import Interface
 from ragcache.options import Options
 
@@ -46,6 +48,15 @@ class ChatRagCache(BaseChatModel, Options):
     @property
     def model_name(self) -> str:
         return self.rag.model
+
+    def batch(self, inputs: list[LanguageModelInput], *args: Any, **kwargs: Any) -> list[AIMessage]:
+        """A chunk that several inputs lack has its KV computed once, ahead of them."""
+        self._expect(inputs)
+        return super().batch(inputs, *args, **kwargs)
+
+    async def abatch(self, inputs: list[LanguageModelInput], *args: Any, **kwargs: Any) -> list[AIMessage]:
+        await asyncio.to_thread(self._expect, inputs)
+        return await super().abatch(inputs, *args, **kwargs)
 
     def bind_tools(
         self,
@@ -77,6 +88,10 @@ class ChatRagCache(BaseChatModel, Options):
 
     def _resolve_model_profile(self) -> ModelProfile:
         return {"max_input_tokens": self.rag.context_window, "text_inputs": True, "text_outputs": True}
+
+    def _expect(self, inputs: list[LanguageModelInput]) -> None:
+        with suppress(ValueError, RagCacheError):  # the call that it concerns raises it, or returns it if so asked
+            self.rag.expect([self._convert_input(prompt).to_string() for prompt in inputs])
 
     def _options(self, stop: list[str] | None, model: str | None = None, **given: Any) -> dict[str, Any]:
         if model not in (None, self.model_name):

@@ -102,6 +102,11 @@ class RagCacheLLM(FunctionCallingLLM, Options):
     async def astream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponseAsyncGen:
         return astream_chat_response_to_completion_response(self._areplies(self._source(prompt, formatted), **kwargs))
 
+    def chat_many(self, conversations: Sequence[Sequence[ChatMessage]], **kwargs: Any) -> list[ChatResponse]:
+        """LlamaIndex has no batch call. In this one, a chunk that several conversations lack is computed once."""
+        answers = self.rag.chat_many(map(to_messages, conversations), **self._options(kwargs))
+        return [response(answer, True) for answer in answers]
+
     def get_tool_calls_from_response(
         self, response: ChatResponse, error_on_no_tool_call: bool = True, **kwargs: Any
     ) -> list[ToolSelection]:

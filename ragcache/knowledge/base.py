@@ -1,6 +1,7 @@
 """An open knowledge base: its parts, and the operations that involve several of them."""
 
 import logging
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from ragcache.knowledge.connect import open_collection
 from ragcache.knowledge.embedder import EmbedFunction
 from ragcache.knowledge.folder import Folder, storage_errors
 from ragcache.knowledge.follow import Follower
+from ragcache.knowledge.foresight import Foresight
 from ragcache.knowledge.keeper import Keeper, by_span
 from ragcache.knowledge.loose import LooseSpans
 from ragcache.knowledge.owners import Owners
@@ -54,8 +56,7 @@ class KnowledgeBase:
             with storage_errors(path):
                 self.collection = open_collection(self.folder, settings, client)
             opened.callback(self.collection.qdrant.close)
-            stamp = self.collection.stamp
-            self._binding = Binding(self.folder, settings, stamp.tenant if stamp else None, switch_model=switch_model)
+            self._binding = Binding(self.folder, settings, self._tenant(), switch_model=switch_model)
             self.engine = self._binding.engine
             opened.callback(self.engine.close)
             self.catalog = Catalog(self.collection)
@@ -63,6 +64,7 @@ class KnowledgeBase:
             self.owners = Owners(self.collection, self.catalog, LooseSpans(self.folder, settings.loose_ttl))
             self.keeper = Keeper(self.folder, self._binding, self.owners)
             self.upkeep = Upkeep(self.keeper, self.owners, within_budget=settings.precompute != "all")
+            self.foresight = Foresight(self.keeper)
             self._writer = Writer(self.folder, self.collection, self.catalog, self.space, settings.chunk_size)
             self._follower = Follower(self.folder, self._binding, self.owners, self.keeper, settings.precompute)
             with _or_later():
@@ -116,17 +118,36 @@ class KnowledgeBase:
         grace = 0 if self.collection.stamp else self.settings.follow_grace  # we never delete in order to add again
         return self._follower.catch_up(grace, progress)
 
+    def pin(self, document_ids: set[str], until: float) -> int:
+        chunks = [chunk for _, chunk in self.owners.scan() if chunk.document_id in document_ids]
+        spans = by_span(chunk.text for chunk in chunks)
+        cold = [spans[span] for span in self.keeper.cold(spans if until else ())]
+        self.keeper.warm(cold, len(cold), Changes(), forced=len(cold))
+        with storage_errors(self.folder.path):
+            self.engine.pin(spans, until)
+        return len({chunk.document_id for chunk in chunks})
+
     def status(self) -> Status:
         return self._census().status(self.folder, self._binding)
 
     def close(self) -> None:
         with self._opened:
+            self.foresight.close()
             self.upkeep.close()
             with _or_later():
                 self._tidy()
                 if self.folder.unfinished and not self.folder.manifest.qdrant:
                     self._census().save(self.folder)
                 self.folder.unfinished = self.keeper.in_doubt
+
+    def _tenant(self) -> str | None:
+        """Another program's collection has no stamp, so those who share its KV know it by its address."""
+        if stamp := self.collection.stamp:
+            return stamp.tenant
+        place = self.folder.manifest.qdrant or ""
+        if self.settings.shared_store and "://" in place and self.collection.config():
+            return str(uuid.uuid5(uuid.NAMESPACE_URL, f"{place.rstrip('/')}/collections/{self.collection.name}"))
+        return None
 
     def _census(self) -> Census:
         if stamp := self.collection.stamp:

@@ -44,6 +44,7 @@ class PromptBuilder:
         self.chunk_tokens = lru_cache(1024)(self._chunk_tokens)
 
     def build(self, source: Sequence[Message] | str, options: Options, spans: Recogniser) -> Prompt:
+        plain: list[tuple[int, int]]
         if isinstance(source, str):
             text, plain, turns = clean_text(source), [], [source]
         else:

@@ -85,6 +85,13 @@ class RemoteRagCache(Interface):
     def forget(self, texts: Iterable[str]) -> int:
         return sum(self._server.post("forget", texts=batch)["removed"] for batch, _ in _batches(clean_texts(texts)))
 
+    def pin(self, *document_ids: str, days: float | None = None) -> int:
+        return int(self._server.post("pin", document_ids=document_ids, days=days)["pinned"])
+
+    def expect(self, prompts: Sequence[str]) -> None:
+        for batch, _ in _batches(clean_texts(prompts)):
+            self._server.post("expect", texts=batch)
+
     def document(self, document_id: str) -> Document | None:
         with suppress(NotFoundError):
             return _parse(Document, self._server.get("document", id=clean_id(document_id)))

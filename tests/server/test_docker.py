@@ -73,3 +73,16 @@ def test_the_apps_install_and_command(compose, tmp_path, tiny_model):
             assert app.wait(PATIENCE) == 0
     assert (answer["sources"][0]["document_id"], answer["finish_reason"]) == ("demo/crew.md", "length")
     assert answer["usage"]["reused_tokens"] > 200
+
+
+def test_the_cluster_variant_shares_one_store_and_publishes_only_the_app(compose, tmp_path):
+    (tmp_path / ".env").write_text("RAGCACHE_BACKEND_API_KEY=chosen\n")
+    services = compose("docker-compose.yml", "docker-compose.cluster.yml", env_file=tmp_path / ".env")["services"]
+    assert [name for name, service in services.items() if service.get("ports")] == ["app"]
+    workers = [services[name] for name in services["router"]["depends_on"]]
+    assert len({each["environment"]["RAGCACHE_SHARED_STORE"] for each in (*workers, services["app"])}) == 1
+    assert all("--api-key=chosen" in each["command"] for each in (*workers, services["router"]))
+    assert [each["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] for each in workers] == [
+        ["0"],
+        ["1"],
+    ]

@@ -47,6 +47,7 @@ class Server:
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._rendezvous}",
             "HF_HUB_OFFLINE": "1",
             "DO_NOT_TRACK": "1",
+            "TORCHDYNAMO_DISABLE": "1",
             "OMP_NUM_THREADS": str(threads),
             "MKL_NUM_THREADS": str(threads),
             "RAGCACHE_KV_DIR": str(self.kv),

@@ -179,7 +179,7 @@ def test_a_disk_that_refuses_writes_costs_only_time(client):
 
 
 def test_kv_outlasts_a_restart_and_a_change_of_tensor_parallel_size(tmp_path, make_engine, monkeypatch):
-    model = save_tiny_model(tmp_path / "model", seed=1)
+    model = save_tiny_model(tmp_path / "model", "qwen3", head_dim=16)
     with Server(model, tmp_path / "server", *PLUGIN) as server:
         client = Client(server, make_engine)
         before = client.ask(policy="qcfuse")

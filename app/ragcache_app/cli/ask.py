@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ragcache.errors import InputError
 from ragcache.records import Answer, Usage
 from ragcache.stream import Stream
 from ragcache_app.cli.common import (
@@ -32,7 +33,10 @@ Ratio = Annotated[float | None, typer.Option(help="The share of stored tokens to
 
 
 def ask(
-    question: Question,
+    question: Annotated[str | None, typer.Argument(metavar="[QUESTION]")] = None,
+    file: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A text file with a question on each line.")
+    ] = None,
     kb: Kb = DEFAULT_KB,
     as_json: Json = False,
     k: TopK = 8,
@@ -50,7 +54,19 @@ def ask(
 
     options = {"policy": policy, "ratio": ratio, "max_tokens": max_tokens, "temperature": temperature}
     Options.parse(options)  # before anything slow
+    if (question is None) == (file is None):
+        raise InputError("Give either a question or --file.")
+    questions = _lines(file) if file else []
     with open_cache(kb, model=model, backend=backend, embedder=embedder) as rag:
+        if question is None:
+            for asked, answer in zip(
+                questions, rag.ask_many(questions, k, key_values(filters), **options), strict=True
+            ):
+                if as_json:
+                    print_json({"question": asked, **_summary(answer)})
+                else:
+                    show(f"{asked}\n{answer.text}{_sources(answer)}\n")
+            return
         stream = rag.stream_ask(question, k, key_values(filters), **options)
         if as_json:
             print_json(_summary(stream.answer))
@@ -94,9 +110,24 @@ def _summary(answer: Answer) -> dict[str, object]:
 def _show_streaming(stream: Stream) -> Answer:
     for piece in stream:
         print(plain(piece), end="", flush=True)
-    places = dict.fromkeys(map(place, stream.answer.sources))
-    show("\n\nSources:\n" + "\n".join(f"  {source}" for source in places))
+    show(_sources(stream.answer))
     return stream.answer
+
+
+def _sources(answer: Answer) -> str:
+    return "\n\nSources:\n" + "\n".join(f"  {source}" for source in dict.fromkeys(map(place, answer.sources)))
+
+
+def _lines(file: Path) -> list[str]:
+    from ragcache_ingest import read_file
+
+    if not (
+        lines := [
+            line.strip() for line in read_file("questions.txt", file.read_bytes()).text.split("\n") if line.strip()
+        ]
+    ):
+        raise InputError(f"{file} holds no questions. Write one on each line.")
+    return lines
 
 
 def _describe(usage: Usage) -> str:

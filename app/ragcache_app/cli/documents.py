@@ -226,6 +226,23 @@ def _documents(rag: "Interface", after: str | None = None) -> Iterator[DocumentI
         after = page[-1].document_id
 
 
+def pin(
+    document_ids: Annotated[list[str], typer.Argument(metavar="DOCUMENT_ID...")],
+    kb: Kb = DEFAULT_KB,
+    as_json: Json = False,
+    days: Annotated[float | None, typer.Option(help="Default: for good. 0 undoes a pin.")] = None,
+    backend: Backend = None,
+) -> None:
+    """Keep the KV of documents from being evicted."""
+    with open_cache(kb, backend=backend) as rag:
+        pinned = rag.pin(*document_ids, days=days)
+    if as_json:
+        print_json({"pinned": pinned})
+    else:
+        show(f"{'Unpinned' if days == 0 else 'Pinned'} {pinned} of {len(set(document_ids))} documents.")
+    raise typer.Exit(pinned < len(set(document_ids)))
+
+
 def status(
     kb: Kb = DEFAULT_KB,
     as_json: Json = False,

@@ -49,6 +49,10 @@ class Remove(BaseModel, extra="forbid"):
     document_ids: list[str]
 
 
+class Pin(Remove):
+    days: float | None = Field(None, description="Left out: for good. 0 undoes a pin.")
+
+
 class Texts(BaseModel, extra="forbid"):
     texts: list[str]
 
@@ -140,6 +144,18 @@ def precompute(body: Precompute, rag: Rag) -> Changes:
 def forget(body: Texts, rag: Rag) -> Removed:
     """Undo `precompute`."""
     return Removed(rag.forget(body.texts))
+
+
+@router.post("/pin")
+def pin(body: Pin, rag: Rag) -> dict[str, int]:
+    """Keep the KV of documents from being evicted."""
+    return {"pinned": rag.pin(*body.document_ids, days=body.days)}
+
+
+@router.post("/expect")
+def expect(body: Texts, rag: Rag) -> None:
+    """Announce the prompts of a batch, so that a chunk which several of them lack is computed only once."""
+    rag.expect(body.texts)
 
 
 @router.post("/demo")

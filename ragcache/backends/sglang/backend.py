@@ -158,6 +158,7 @@ class SGLangBackend:
             self._workers.append(worker)
 
     def _check(self, reply: dict[str, Any]) -> dict[str, Any]:
+        self._note_worker(reply["worker"])
         if reply["fingerprint"] != self.identity.fingerprint:
             raise BackendError(
                 f"SGLang at {self._connection.url} has been restarted with another model or dtype. "

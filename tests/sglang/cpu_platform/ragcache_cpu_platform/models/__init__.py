@@ -1,1 +1,1 @@
-"""Names one stock model class, which spares SGLang the import of all the others."""
+"""Names a few stock model classes, which spares SGLang the import of all the others."""
