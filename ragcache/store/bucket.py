@@ -1,5 +1,6 @@
 """An object store, through obstore. It fails with OSError, in words that hold no credential."""
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +17,11 @@ from ragcache.errors import InputError
 
 PAUSE_SECONDS = 10.0
 PIECE_BYTES = 2**18
+
+_CAUSE = re.compile(
+    r"(?<=<Code>)\w+|status code: \d+|Connection re\w+|TimedOut|dns error|Permission denied|No space left"
+)
+"""All that is repeated of an error: a refusal may quote the access key and the signature."""
 
 
 class Listed(NamedTuple):
@@ -87,7 +93,7 @@ class Bucket:
             return LocalStore(folder, automatic_cleanup=True)
         return from_url(
             self.url,
-            client_options={"connect_timeout": "2s", "read_timeout": "10s", "timeout": "120s"},
+            client_options={"allow_http": True, "connect_timeout": "2s", "read_timeout": "10s", "timeout": "120s"},
             retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=5)},
         )
 
@@ -99,5 +105,5 @@ class Bucket:
             raise FileNotFoundError(f"{self.url} lacks the object or the bucket") from None
         except (BaseError, OSError, ValueError) as error:
             self.pause()
-            # Only its kind: a refusal may quote the access key and the signature.
-            raise OSError(f"{self.url} failed ({type(error).__name__})") from None
+            cause = _CAUSE.search(str(error))
+            raise OSError(f"{self.url} failed ({cause[0] if cause else type(error).__name__})") from None

@@ -14,6 +14,7 @@ from tests.server.support import PATIENCE, eventually, process
 from tests.sglang.server import API_KEY, PLUGIN, PYTHON, Server, free_port
 from tests.sglang.test_plugin import MESSAGES, PASSAGES, Client, assert_agrees_with_embedded
 from tests.shared.s3 import S3, SECRET
+from tests.store.support import last_bit_flipped
 from tests.support import run, save_tiny_model
 
 
@@ -88,7 +89,7 @@ def test_workers_that_share_no_store_are_noticed(cluster, make_engine):
 
 def test_damaged_objects_then_a_dead_store_end_in_right_answers(cluster, make_engine):
     first, later = (Client(cluster.workers[0], make_engine) for _ in range(2))
-    for text, damage in zip(PASSAGES[1:], (lambda data: data[:-999], lambda data: data[:-1] + b"?"), strict=False):
+    for text, damage in zip(PASSAGES[1:], (lambda data: data[:-999], last_bit_flipped), strict=False):
         cluster.objects.put(f"kv/{first.engine.key(text)}", damage(first.file(text).read_bytes()))
     for client, note in ((first, "2 of 5"), (later, "4 of 5")):
         answer = ask(make_engine(tenant=client.tenant, **cluster.workers[1].settings), ratio=1.0)

@@ -18,6 +18,7 @@ from ragcache.sglang_plugin.wire import Spec
 from ragcache.store.keys import digest, span_id
 from tests.sglang.conftest import FAILING_WORD
 from tests.sglang.server import API_KEY, PLUGIN, Server
+from tests.store.support import last_bit_flipped
 from tests.support import passage, run, save_tiny_model
 
 PASSAGES = [passage(seed, 100) for seed in range(4)]
@@ -194,7 +195,7 @@ def test_kv_outlasts_a_restart_and_a_change_of_tensor_parallel_size(tmp_path, ma
         engine = make_engine(tenant=client.tenant, **server.settings)
         assert engine.compute(PASSAGES) == 0
         path = client.file(PASSAGES[3])
-        path.write_bytes(path.read_bytes()[:-1] + b"?")
+        path.write_bytes(last_bit_flipped(path.read_bytes()))
         answer = client.ask(engine=engine, policy="qcfuse", ratio=1.0)
         assert answer.usage.note == "1 of 5 chunks had no stored KV and were prefilled"
         assert answer.text == client.ask(engine=engine, policy="exact").text

@@ -28,7 +28,7 @@ class S3:
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         self.port, self._log = ports["s3.port"], folder / "weed.log"
         self.env = {"AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_REGION": "us-east-1"}
-        self.env |= {"AWS_ENDPOINT": f"http://127.0.0.1:{self.port}", "AWS_ALLOW_HTTP": "true"}
+        self.env |= {"AWS_ENDPOINT": f"http://127.0.0.1:{self.port}"}
         self._command = [
             *(program("weed"), "server", "-ip=127.0.0.1", "-master.telemetry=false", f"-dir={folder}"),
             *("-s3", f"-s3.config={folder}/s3.json", "-s3.port.iceberg=0", "-master.peers=none"),
@@ -56,7 +56,7 @@ class S3:
         return f"s3://kvs/{uuid.uuid4().hex}"
 
     def objects(self, url):
-        config = {name.lower(): value for name, value in self.env.items() if name != "AWS_ALLOW_HTTP"}
+        config = {name.lower(): value for name, value in self.env.items()}
         return S3Store.from_url(
             url, config=config, client_options={"allow_http": True}, retry_config={"max_retries": 0}
         )

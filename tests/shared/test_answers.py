@@ -7,11 +7,13 @@ from contextlib import closing
 import pytest
 import torch
 
+from ragcache.backends.embedded.decoding import Workspace
 from ragcache.backends.embedded.runner import Runner
 from ragcache.prompt.rag import rag_messages
 from ragcache.store import bucket
 from tests.server.support import PATIENCE, eventually
 from tests.shared.s3 import S3, Relay
+from tests.store.support import last_bit_flipped
 from tests.support import logits_and_answer, passage
 
 PASSAGES = [passage(seed, 150) for seed in range(3)]
@@ -50,9 +52,7 @@ def test_a_worker_answers_from_kv_that_only_another_computed(pair, shared, codec
     assert second.compute(PASSAGES) == 0
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda data: data[:-5000], lambda data: data[:-9] + bytes([data[-9] ^ 4]) + data[-8:]]
-)
+@pytest.mark.parametrize("damage", [lambda data: data[:-5000], last_bit_flipped])
 def test_a_damaged_object_is_prefilled_and_replaced(pair, shared, damage):
     first, second = pair(shared[0])
     name = f"kv/{first.key(PASSAGES[1])}"
@@ -65,9 +65,9 @@ def test_a_damaged_object_is_prefilled_and_replaced(pair, shared, damage):
 
 def test_layers_are_used_while_later_ones_are_on_their_way(pair, s3, relay, monkeypatch):
     first, second = pair(s3.url())
-    computing, write = threading.Event(), type(second.backend.runner._reserve(1)).write
+    computing, write = threading.Event(), Workspace.write
     expected = ask(first, policy="block")[0]
-    monkeypatch.setattr(f"{write.__module__}.Workspace.write", lambda *given: computing.set() or write(*given))
+    monkeypatch.setattr(Workspace, "write", lambda *given: computing.set() or write(*given))
     waited = []
     relay.limit, relay.on_limit = 0.7 * min(first.held().values()), lambda: waited.append(computing.wait(20))
     assert torch.equal(ask(second, policy="block")[0], expected)
@@ -91,12 +91,16 @@ def test_a_store_killed_in_the_middle_of_a_read(pair, tmp_path, monkeypatch):
             monkeypatch.setenv(name, value)
         first, second = pair(s3.url())
 
+        killed = threading.Event()
+
         def kill():
+            killed.set()
             s3.__exit__()
             raise ConnectionResetError
 
         relay.limit, relay.on_limit = 0.7 * min(first.held().values()), kill
         assert_exact(second, "3 of 3")
+        assert killed.is_set()
         assert second.compute(PASSAGES) > 400
         assert ask(second)[1].usage.note is None
         second.drop(list(second.held()))

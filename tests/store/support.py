@@ -19,3 +19,7 @@ def assert_equal(actual, expected):
     assert actual.tokens == expected.tokens
     for name in ("kv", "anchor_offsets"):
         assert torch.equal(getattr(actual, name), getattr(expected, name))
+
+
+def last_bit_flipped(data):
+    return data[:-1] + bytes([data[-1] ^ 1])

@@ -45,7 +45,7 @@ def test_a_flipped_bit_is_noticed_or_harmless(position, bit):
 @given(st.integers(0, len(DATA) - 1).map(lambda size: DATA[:size]) | st.binary())
 def test_a_truncated_or_foreign_file_is_refused(data):
     with pytest.raises(DamagedEntryError):
-        opened(data)
+        opened(data).whole()
 
 
 def test_another_entrys_file_and_another_version_are_refused():

@@ -12,7 +12,7 @@ from ragcache.store import disk
 from ragcache.store.format import serialise
 from ragcache.store.keys import digest
 from ragcache.store.tiers import Store, StoreSettings
-from tests.store.support import TENANT, assert_equal, entry, key
+from tests.store.support import TENANT, assert_equal, entry, key, last_bit_flipped
 
 FILE_BYTES, MEMORY_BYTES = len(serialise(key(0), entry(0))), entry(0).nbytes
 
@@ -99,7 +99,7 @@ def test_a_damaged_entry_is_a_miss_and_is_discarded(store):
     with store(memory=0) as tiers:
         fill(tiers, 2)
         path = tiers.disk.path(key(0))
-        path.write_bytes(path.read_bytes()[:-1] + b"?")
+        path.write_bytes(last_bit_flipped(path.read_bytes()))
         assert tiers.load([key(0), key(1)]).keys() == {key(1)}
         tiers.settle()
         assert key(0) not in tiers
