@@ -18,11 +18,12 @@ SHIPPED = Path(__file__).with_name("profiles")
 
 
 class Setting(BaseModel):
-    """What one share of recomputed tokens gave on held-out questions. `kl_high` ends the 95% interval."""
+    """What one share of recomputed tokens gave on held-out questions, with the 95% interval."""
 
     ratio: float
     questions: int
     kl: float
+    kl_low: float
     kl_high: float
 
 

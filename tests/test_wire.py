@@ -17,7 +17,7 @@ PLAN = Plan(
     Recipe("qcfuse", 0.2, (1, 3), True, Drift(9, "AAAAAAAA")),
     [5],
 )
-SPEC = Spec("encode", TENANT, [key(0)], [key(1).span], Framing((1, 2), (3,)), {key(2).span: [4, 5]}, PLAN)
+SPEC = Spec("encode", TENANT, [key(0)], [key(1).span], 9, Framing((1, 2), (3,)), {key(2).span: [4, 5]}, PLAN)
 LEAVES = st.none() | st.booleans() | st.integers(-2, 120) | st.integers() | st.floats() | st.text(max_size=4)
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=3)
 

@@ -13,7 +13,7 @@ ENOUGH_QUESTIONS = 120
 
 
 class Ladder:
-    """Tries every ratio on a few questions; then only the cheapest that seems to pass, and the cheapest that does."""
+    """Tries every ratio on a few questions; then the cheapest that passes, and two of those below it that might."""
 
     def __init__(self, fitted: Recipe, target: float) -> None:
         self._fitted, self._target = fitted, target
@@ -27,11 +27,14 @@ class Ladder:
         """What to measure on the next case, by label. Empty once the choice is clear."""
         if not (curve := self.curve()):
             return dict([self._rung(0.0, drift=False), *(self._rung(ratio, self._drift_helps) for ratio in RATIOS)])
-        likely = next((setting for setting in curve if setting.kl <= self._target), curve[-1])
         sure = next((setting for setting in curve if setting.kl_high <= self._target), curve[-1])
-        if likely is sure and sure.questions >= ENOUGH_QUESTIONS:
-            return {}
-        return dict(self._rung(setting.ratio, self._drift_helps) for setting in (likely, sure))
+        cheaper = [setting for setting in curve if setting.ratio < sure.ratio and setting.kl_low <= self._target]
+        in_doubt = [setting for setting in cheaper if setting.questions < ENOUGH_QUESTIONS]
+        chosen = [in_doubt[-1], in_doubt[len(in_doubt) // 2]] if in_doubt else []
+        # A few questions may have missed the rare answer that goes far wrong, so a pass has to hold up.
+        if sure.questions < min((setting.questions for setting in chosen), default=ENOUGH_QUESTIONS):
+            chosen.append(sure)
+        return dict(self._rung(setting.ratio, self._drift_helps) for setting in chosen)
 
     def curve(self) -> list[Setting]:
         """Empty until every ratio has been measured."""
@@ -39,7 +42,7 @@ class Ladder:
         if min(map(len, measured.values())) < MIN_QUESTIONS:
             return []
         return [
-            Setting(ratio=ratio, questions=len(values), kl=kl.value, kl_high=kl.high)
+            Setting(ratio=ratio, questions=len(values), kl=kl.value, kl_low=kl.low, kl_high=kl.high)
             for ratio, values in measured.items()
             if (kl := mean(values))
         ]

@@ -113,13 +113,12 @@ def test_the_budget_holds_across_restarts_and_spares_the_used_and_the_pinned(wor
         first.pin(TENANT, [key(1).span], time.time() + 1000)
         first.pin(TENANT, [key(2).span], time.time() - 2)
     with worker("b") as reader:
-        for _ in range(20):
-            fetch(reader, 0)
+        for number in (0, 0, 0, 3):
+            fetch(reader, number)
     with worker("c", entries=4.5) as later:
-        time.sleep(1.1)  # S3's times are whole seconds
-        fill(later, [4, 5])
+        fill(later, [4])
         assert later.room() < FILE_BYTES
-    assert stored(shared) == [0, 1, 4, 5]
+    assert stored(shared) == [0, 1, 3, 4]
 
 
 def test_a_refusal_is_logged_without_credentials(s3, monkeypatch, tmp_path, caplog):
