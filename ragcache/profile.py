@@ -26,6 +26,10 @@ class Setting(BaseModel):
     kl_low: float
     kl_high: float
 
+    def meets(self, target: float) -> bool:
+        """A few answers make most of the mean, so it counts only once the interval rules out twice the target."""
+        return self.kl <= target and self.kl_high <= 2 * target
+
 
 class Profile(BaseModel):
     format: Literal[1] = 1

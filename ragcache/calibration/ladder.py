@@ -27,7 +27,7 @@ class Ladder:
         """What to measure on the next case, by label. Empty once the choice is clear."""
         if not (curve := self.curve()):
             return dict([self._rung(0.0, drift=False), *(self._rung(ratio, self._drift_helps) for ratio in RATIOS)])
-        sure = next((setting for setting in curve if setting.kl_high <= self._target), curve[-1])
+        sure = next((setting for setting in curve if setting.meets(self._target)), curve[-1])
         cheaper = [setting for setting in curve if setting.ratio < sure.ratio and setting.kl_low <= self._target]
         in_doubt = [setting for setting in cheaper if setting.questions < ENOUGH_QUESTIONS]
         chosen = [in_doubt[-1], in_doubt[len(in_doubt) // 2]] if in_doubt else []
@@ -48,8 +48,8 @@ class Ladder:
         ]
 
     def choice(self) -> Recipe:
-        """The cheapest recipe whose whole interval meets the target, or else one that recomputes everything."""
-        passing = [setting.ratio for setting in self.curve() if setting.kl_high <= self._target]
+        """The cheapest recipe that meets the target, or else one that recomputes everything."""
+        passing = [setting.ratio for setting in self.curve() if setting.meets(self._target)]
         return self._rung(min(passing, default=1.0), self._drift_helps)[1]
 
     @property

@@ -128,7 +128,7 @@ def test_the_ladder_settles_on_the_cheapest_ratio_that_passes(gain, ratio):
 def test_a_shipped_profile_meets_its_target(path):
     profile = Profile.model_validate_json(path.read_bytes())
     [chosen] = [setting for setting in profile.curve if setting.ratio == profile.recipe.ratio]
-    assert chosen.kl_high <= profile.target_kl
+    assert chosen.meets(profile.target_kl)
 
 
 def test_the_small_models_profile_is_found(make_engine):

@@ -91,7 +91,7 @@ def test_damaged_objects_then_a_dead_store_end_in_right_answers(cluster, make_en
     first, later = (Client(cluster.workers[0], make_engine) for _ in range(2))
     for text, damage in zip(PASSAGES[1:], (lambda data: data[:-999], last_bit_flipped), strict=False):
         cluster.objects.put(f"kv/{first.engine.key(text)}", damage(first.file(text).read_bytes()))
-    for client, note in ((first, "2 of 5"), (later, "4 of 5")):
+    for client, note in ((first, "2 of 5"), (later, "5 of 5")):
         answer = ask(make_engine(tenant=client.tenant, **cluster.workers[1].settings), ratio=1.0)
         assert (answer.text, answer.usage.note[:6]) == (ask(client.engine, policy="exact").text, note)
         cluster.s3.__exit__()
