@@ -245,6 +245,10 @@ class Engine:
 
 
 def _open_backend(folder: Path, tenant: str, settings: EngineSettings) -> Backend:
+    if settings.shared_store:
+        from ragcache.store.bucket import Bucket
+
+        Bucket(settings.shared_store)  # refuses a URL with credentials before it is remembered
     if settings.backend == "embedded":
         return EmbeddedBackend(folder, tenant, settings)
     from ragcache.backends.sglang.backend import SGLangBackend

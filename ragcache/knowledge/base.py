@@ -145,7 +145,11 @@ class KnowledgeBase:
         if stamp := self.collection.stamp:
             return stamp.tenant
         place = self.folder.manifest.qdrant or ""
-        if self.settings.shared_store and "://" in place and self.collection.config():
+        if (
+            (self.settings.shared_store or self.folder.manifest.shared_store)
+            and "://" in place
+            and self.collection.config()
+        ):
             return str(uuid.uuid5(uuid.NAMESPACE_URL, f"{place.rstrip('/')}/collections/{self.collection.name}"))
         return None
 

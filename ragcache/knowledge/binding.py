@@ -21,9 +21,9 @@ class Binding:
         self._lock = threading.Lock()
         self._recorded = False
         known = folder.manifest
-        self._settings = settings.model_copy(
-            update={"model": settings.model or (None if switch_model else known.model)}
-        )
+        model = settings.model or (None if switch_model else known.model)
+        shared = settings.shared_store or known.shared_store
+        self._settings = settings.model_copy(update={"model": model, "shared_store": shared})
         self.engine = Engine(folder.path, tenant or known.tenant, self._settings)
         # Asking the engine for its model's name loads the tokenizer, which listing and erasing never need.
         other_model = known.model not in (None, self._settings.model) and self.engine.model != known.model
@@ -49,7 +49,8 @@ class Binding:
                     self.engine.verify()
                 model = known.model or self.engine.model
                 backends = tuple(dict.fromkeys((*known.backends, self._settings.backend)))
-                self._folder.save(known.model_copy(update={"model": model, "backends": backends}))
+                used = {"model": model, "backends": backends, "shared_store": self._settings.shared_store}
+                self._folder.save(known.model_copy(update=used))
                 self._recorded = True
 
     def drop(self, spans: list[str]) -> None:

@@ -31,6 +31,8 @@ class Manifest(BaseModel, frozen=True):
     model: str | None = None
     backends: tuple[str, ...] = ()
     """Every backend that has stored KV for it, and so must hear of an erasure."""
+    shared_store: str | None = None
+    """Remembered so that an erasure reaches it, whoever asks for one."""
     qdrant: str | None = None
     """Where Qdrant is, if not in this folder."""
     collection: str | None = None

@@ -127,6 +127,7 @@ def test_all_who_open_a_collection_share_its_kv_and_nobody_else(open_rag, server
     stranger = open_rag("c", shared_store=url, precompute="lazy")
     stranger.upsert("notes", PASSAGES[0])
     assert stranger.status().kv.entries == 0
-    first.remove("notes")
+    first.close()
+    open_rag("a", **server).remove("notes")  # the store is remembered
     eventually(lambda: not list(tmp_path.glob("b/kv/*.safetensors")))
     assert not list(tmp_path.glob("shared/[kp]*/*/*/*"))
