@@ -167,5 +167,10 @@ async def _start(begin: Callable[[], Stream]) -> Stream:
     try:
         return await asyncio.shield(starting)
     except asyncio.CancelledError:
-        starting.add_done_callback(lambda task: task.cancelled() or task.exception() or task.result().cancel())
+        starting.add_done_callback(_cancel_started)
         raise
+
+
+def _cancel_started(starting: asyncio.Future[Stream]) -> None:
+    if not starting.cancelled() and not starting.exception():
+        starting.result().cancel()

@@ -30,7 +30,7 @@ class Ladder:
         sure = next((setting for setting in curve if setting.meets(self._target)), curve[-1])
         cheaper = [setting for setting in curve if setting.ratio < sure.ratio and setting.kl_low <= self._target]
         in_doubt = [setting for setting in cheaper if setting.questions < ENOUGH_QUESTIONS]
-        chosen = [in_doubt[-1], in_doubt[len(in_doubt) // 2]] if in_doubt else []
+        chosen = [in_doubt[-1], min(in_doubt, key=lambda setting: setting.kl)] if in_doubt else []
         # A few questions may have missed the rare answer that goes far wrong, so a pass has to hold up.
         if sure.questions < min((setting.questions for setting in chosen), default=ENOUGH_QUESTIONS):
             chosen.append(sure)

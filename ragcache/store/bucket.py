@@ -52,7 +52,7 @@ class Bucket:
     def pieces(self, path: str) -> Iterator[memoryview]:
         """An object as it arrives. Raises FileNotFoundError if there is none."""
         with self._failures():
-            yield from map(memoryview, self._store.get(path).stream(PIECE_BYTES))
+            yield from (memoryview(piece) for piece in self._store.get(path).stream(PIECE_BYTES))
 
     def get(self, path: str) -> bytes | None:
         with suppress(FileNotFoundError):
