@@ -42,7 +42,8 @@ class S3:
         deadline = time.monotonic() + PATIENCE
         while self._process.poll() is None and time.monotonic() < deadline:
             with suppress(BaseError, OSError):
-                self.objects("s3://kvs").put("ready", b"x" * 4096)
+                for number in range(4):  # one of the first large writes stalls for many seconds
+                    self.objects(self.url()).put(f"ready/{number}", bytes(300_000))
                 return self
             time.sleep(0.2)
         self.__exit__()
