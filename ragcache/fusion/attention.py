@@ -10,11 +10,19 @@ from ragcache.fusion.protocol import Attention, Model, send
 
 TILE_ROWS = 64
 GPU_TILE_ROWS = 1024
+_HAS_BFLOAT16_PRODUCTS = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def causal(positions: Tensor, model: Model, end: int) -> Attention:
     """Attention for rows at ascending `positions` over `end` keys, of which each sees those up to its own."""
-    return partial(_attend, causal=True) if len(positions) == end else model.kernels.causal(positions, model)
+    if len(positions) == end and not _products_win(model):
+        return partial(_attend, causal=True)
+    return model.kernels.causal(positions, model)
+
+
+def _products_win(model: Model) -> bool:
+    """PyTorch's fused CPU attention leaves AVX-512's bfloat16 instructions unused. Its matrix product uses them."""
+    return model.device.type == "cpu" and model.dtype == torch.bfloat16 and _HAS_BFLOAT16_PRODUCTS
 
 
 class TiledAttention:
@@ -27,6 +35,7 @@ class TiledAttention:
         opening = int((positions - positions[0] == torch.arange(len(positions))).sum())
         runs = positions.tensor_split([opening]) if size // 8 <= opening < len(positions) else [positions]
         tiles = [tile for run in runs for tile in run.tensor_split(-(-len(run) // size))]
+        self._attend = _tile_by_products if _products_win(model) else _tile_fused
         self._sizes = [len(tile) for tile in tiles]
         # Only the stretch that a tile spans is kept of its mask, so the masks together grow linearly.
         self._masks: list[tuple[int, Tensor]] = []
@@ -39,8 +48,21 @@ class TiledAttention:
         parts = []
         for tile, (first, mask) in zip(queries.split(self._sizes, 1), self._masks, strict=True):
             end = first + mask.shape[1]
-            parts.append(_attend(tile, keys[:, :end], values[:, :end], scale, pad(mask, (first, 0))).transpose(0, 1))
+            parts.append(self._attend(tile, keys[:, :end], values[:, :end], scale, mask).transpose(0, 1))
         return torch.cat(parts).transpose(0, 1)  # token-major in memory, as the output projection wants it
+
+
+def _tile_fused(queries: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor) -> Tensor:
+    """`mask` covers the last keys, and those before them are seen by every row."""
+    return _attend(queries, keys, values, scale, pad(mask, (keys.shape[1] - mask.shape[1], 0)))
+
+
+def _tile_by_products(queries: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor) -> Tensor:
+    # Softmax ignores a shift. Measured from the first key, which draws much of the attention, the logits that matter
+    # are small enough for 16 bits, however large a bias the keys share.
+    logits = (queries * scale).reshape(len(keys), -1, queries.shape[-1]) @ (keys - keys[:, :1]).mT
+    logits.view(len(queries), len(mask), -1)[..., -mask.shape[1] :] += mask
+    return (torch.softmax(logits, -1, out=logits) @ values).view(queries.shape)
 
 
 def attend_to_all(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
