@@ -80,7 +80,11 @@ class Rig:
         texts = {seed for seed in SEEDS if files_with(self.kb, paragraph(seed))}
         with self.open() as rag:
             usage = rag.ask("What?", k=40, policy="block", max_tokens=1).usage
-            return entries, texts, rag.origins(), points(rag), found(rag), held(rag), usage.reused_tokens
+            origins = {
+                origin: {id: mark.partition("@")[0] for id, mark in marks.items()}
+                for origin, marks in rag.origins().items()
+            }
+            return entries, texts, origins, points(rag), found(rag), held(rag), usage.reused_tokens
 
     def start(self, scenario, prepare=lambda: None):
         before, during, _ = scenario

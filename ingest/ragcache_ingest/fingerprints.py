@@ -14,8 +14,13 @@ READERS_VERSION = 1
 _SETTLED_NS = 2 * 10**9  # a file changed more recently could change again within the same timestamp
 
 
+def seen_after(fingerprint: str, moment_ns: int) -> bool:
+    seen = fingerprint.partition("@")[2]
+    return seen.isdecimal() and int(seen) > moment_ns + _SETTLED_NS
+
+
 class Fingerprints:
-    """A fingerprint covers a file's bytes and the metadata given to it."""
+    """A fingerprint is a hash of a file's bytes and of the metadata given to it, `@`, and when it was first seen."""
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._salt = json.dumps([READERS_VERSION, metadata], sort_keys=True, default=str).encode()
@@ -35,7 +40,8 @@ class Fingerprints:
             data = file.read()
         digest = hashlib.sha256(self._salt)
         digest.update(data)
-        fingerprint = digest.hexdigest()[:32]
+        content = digest.hexdigest()[:32]
+        fingerprint = known if known and known.startswith(content) else f"{content}@{time.time_ns()}"
         if time.time_ns() - stat.st_ctime_ns > _SETTLED_NS:
             self._seen[path] = state, fingerprint
         return fingerprint, None if fingerprint == known else data

@@ -9,7 +9,7 @@ from typing import Any
 from ragcache.errors import InputError
 from ragcache.interface import Interface
 from ragcache.knowledge.records import Document, Progress
-from ragcache_ingest.fingerprints import Fingerprints
+from ragcache_ingest.fingerprints import Fingerprints, seen_after
 from ragcache_ingest.readers import UnreadableFileError, format_of, read_file
 from ragcache_ingest.readers.pdf import SCANNED_PAGES
 from ragcache_ingest.report import Problem, SyncReport, printable
@@ -118,11 +118,17 @@ class FolderSync:
         job.moving = set(inherited(root, origins, self._moved, lambda marks: self._holds_all(job, marks)))
         for _, path, error in listing.unreadable:
             report.fail(path, error)
+        absent = [document_id for document_id in (*job.known, *job.moving) if document_id not in job.files]
+        for relative, path, changed in listing.empty:
+            place = root.document_id(relative)
+            # Deleting a file changes its folder. One that is empty and older than its files is a bare mount point.
+            if any(within(id, place) and seen_after(job.known.get(id, ""), changed) for id in absent):
+                kept.append(place)
+                report.fail(path, f"It looks like a share that is not mounted. Mount it, or remove {place}/.")
         job.gone = [
             document_id
-            for document_id in (*job.known, *job.moving)
-            if document_id not in job.files
-            and (not root.under or within(document_id, root.document_id(root.under)))
+            for document_id in absent
+            if (not root.under or within(document_id, root.document_id(root.under)))
             and self._included(document_id)
             and not any(within(document_id, place) for place in kept)
         ]
@@ -144,7 +150,7 @@ class FolderSync:
 
     def _holds_all(self, job: _Job, fingerprints: dict[str, str]) -> bool:
         return fingerprints.keys() <= job.files.keys() and all(
-            self._fingerprints.read(job.files[document_id])[0] == fingerprint
+            self._fingerprints.read(job.files[document_id], fingerprint)[1] is None
             for document_id, fingerprint in fingerprints.items()
         )
 

@@ -56,6 +56,8 @@ class Listing:
     """For each file: its path under the root as ids spell it, and its path on disk."""
     unreadable: list[tuple[str, str, OSError]] = field(default_factory=list)
     """The same for what could not be looked into."""
+    empty: list[tuple[str, str, int]] = field(default_factory=list)
+    """The same for folders that hold nothing at all, with the time of their last change in nanoseconds."""
 
 
 def walk(root: Path, under: str, start: Path, exclude: Globs) -> Listing:
@@ -70,6 +72,8 @@ def walk(root: Path, under: str, start: Path, exclude: Globs) -> Listing:
         try:
             with os.scandir(folder) as found:
                 entries = sorted(found, key=lambda entry: entry.name)
+            if not entries:
+                listing.empty.append((prefix.rstrip("/"), folder, Path(folder).stat().st_ctime_ns))
         except OSError as error:
             listing.unreadable.append((prefix.rstrip("/"), folder, error))
             continue

@@ -1,6 +1,7 @@
 import os
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -204,3 +205,21 @@ def test_watch_follows_each_change_and_outlives_its_root(open_rag, docs, tmp_pat
             stop.set()
     assert list(reports) == []
     assert held(rag) == spans(3, 5)
+
+
+@pytest.mark.parametrize("share", ["", "sub"])
+def test_a_bare_mount_point_deletes_nothing_and_an_emptied_folder_does(rag, docs, tmp_path, monkeypatch, share):
+    """The files are read a minute after the folder last changes, as they are if it lay under a mount meanwhile."""
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time_ns", lambda: int((time.time() + 60) * 1e9))
+        sync(rag, docs)
+    (docs / share).rename(tmp_path / "unmounted")
+    (docs / share).mkdir()
+    report = sync(rag, docs)
+    assert "not mounted" in report.errors[0].reason
+    assert ids(rag) == ["docs/a.md", "docs/sub/b.txt"]
+
+    write(docs, {"sub/b.txt": article(4), "a.md": article(5)})
+    sync(rag, docs)
+    (docs / "sub/b.txt").unlink()
+    assert counts(sync(rag, docs)) == {"removed": 1, "unchanged": 1}
