@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -74,12 +75,15 @@ class Benchmark:
         }
         journal = Journal(path, settings)
         rows = {row["id"]: row for row in journal.rows}
-        ids = [digest(asdict(question), index % len(self._templates)) for index, question in enumerate(questions)]
+        # Templates take turns within each set, or as many sets as templates would each get only one.
+        turns = {question.set: cycle(self._templates) for question in questions}
+        templates = [next(turns[question.set]) for question in questions]
+        ids = [digest(asdict(question), template) for question, template in zip(questions, templates, strict=True)]
         if set(ids) - rows.keys():
             self._warm_up(questions[0])
-        for index, (name, question) in enumerate(zip(ids, questions, strict=True)):
+        for name, question, template in zip(ids, questions, templates, strict=True):
             if name not in rows:
-                rows[name] = {"id": name} | self._measure(question, self._templates[index % len(self._templates)])
+                rows[name] = {"id": name} | self._measure(question, template)
                 journal.add(rows[name])
             progress()
         return [rows[name] for name in ids]

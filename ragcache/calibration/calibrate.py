@@ -19,7 +19,7 @@ from ragcache.profile import Profile
 from ragcache.store.keys import span_id
 
 JOURNAL_FILE = "calibration.jsonl"
-FITTING_CASES = 8
+FITTING_CASES = 16
 MIN_CASES = 2 + MIN_QUESTIONS // QUESTIONS_PER_CASE
 
 

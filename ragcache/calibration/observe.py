@@ -1,6 +1,7 @@
 """Compares stored KV with a full prefill's, to learn a model's drift and which layers find the answer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,11 +17,12 @@ from ragcache.fusion.context import Context, usable_pieces
 from ragcache.fusion.placement import Piece
 from ragcache.fusion.plan import Drift, Plan, Recipe
 from ragcache.fusion.probe import question_attention
-from ragcache.fusion.sentences import by_sentence
+from ragcache.fusion.ranking import by_distance, by_sentence
 from ragcache.options import Options
 from ragcache.prompt.recognise import Recogniser
 
 CRITICAL_LAYERS = 3
+DISTANCE_POWERS = (0.0, 0.5)
 TOP_SHARE = 0.1
 MAX_OCCURRENCES = 4
 
@@ -41,9 +43,13 @@ def observe(engine: Engine, case: Case) -> Row:
         context = Context(decoding.model, decoding.workspace, tokens, pieces[0].start, pieces)
         if (wanted := _answer_tokens(context.tokens[context.placed], answer)).any():
             scores = question_attention(context, plan.question, range(context.model.layers)).cpu()
-            ranked = torch.stack([by_sentence(layer, context.placed, plan.sentences) for layer in scores])
-            top = ranked.topk(int(TOP_SHARE * len(wanted))).indices
-            row["found"].append([float(wanted[chosen].sum() / wanted.sum()) for chosen in top])
+            weighted = (by_distance(scores, context.placed, len(tokens), power) for power in DISTANCE_POWERS)
+            row["found"].append(
+                [
+                    [_found(wanted, by_sentence(layer, context.placed, plan.sentences)) for layer in each]
+                    for each in weighted
+                ]
+            )
 
     for messages in case.prompts:
         prompt = engine.prompts.build(messages, Options(), Recogniser(case.passages))
@@ -54,13 +60,20 @@ def observe(engine: Engine, case: Case) -> Row:
 
 
 def fitted_recipe(rows: Sequence[Row], lead_in: int) -> Recipe:
-    """The least-squares drift over all cases, and the layers that most often had the answer in their top tenth."""
+    """The least-squares drift over all cases, and the ranking that most often had the answer in its top tenth."""
     rows, host = [row for row in rows if "rates" in row], torch.device("cpu")
     summed = [row["weight"] * drift.unpack(Drift(0, row["rates"]), host, torch.float32) for row in rows]
     rates = torch.stack(summed).sum(0) / sum(row["weight"] for row in rows)
-    found = [shares for row in rows for shares in row["found"]]
-    layers = torch.tensor(found).mean(0).argsort(descending=True)[:CRITICAL_LAYERS].tolist() if found else []
-    return Recipe("qcfuse", None, tuple(layers), by_sentence=True, drift=drift.pack(rates, lead_in))
+    recipe = Recipe("qcfuse", by_sentence=True, drift=drift.pack(rates, lead_in))
+    if not (found := [shares for row in rows for shares in row["found"]]):
+        return recipe
+    shares, layers = (part[:, :CRITICAL_LAYERS] for part in torch.tensor(found).mean(0).sort(descending=True))
+    best = int(shares.sum(1).argmax())
+    return replace(recipe, layers=tuple(layers[best].tolist()), distance_power=DISTANCE_POWERS[best])
+
+
+def _found(wanted: Tensor, ranked: Tensor) -> float:
+    return float(wanted[ranked.topk(int(TOP_SHARE * len(wanted))).indices].sum() / wanted.sum())
 
 
 def _regress(decoding: WorkspaceDecoding, pieces: Sequence[Piece], lead_in: int) -> tuple[Tensor, float]:

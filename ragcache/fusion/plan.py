@@ -39,6 +39,8 @@ class Recipe:
     drift: Drift | None = None
     anchors: bool = False
     """Whether KV that is not in memory is probed through its anchors, which is sooner but may choose other tokens."""
+    distance_power: float = 0.0
+    """Scores are multiplied by this power of each token's distance from the prompt's end."""
 
 
 @dataclass(frozen=True)

@@ -106,15 +106,22 @@ def _plan(raw: Any, tenant: str, prompt_length: int, limits: Limits) -> Plan:
         end = _integer(span["end"], start + 1, prompt_length)
         spans.append(Span(_key(span["key"], tenant), start, end, _integer(span["offset"], 0, limits.window)))
     _require(bool(spans), "a plan needs spans")
-    recipe, ratio = raw["recipe"], raw["recipe"]["ratio"]
-    _require(recipe["selector"] in limits.selectors, "the selector is unknown")
-    _require(ratio is None or (type(ratio) in (int, float) and 0 <= ratio <= 1), "the ratio must be from 0 to 1")
-    layers = tuple(_integer(layer, 0, limits.layers) for layer in recipe["layers"])
     sentences = [_integer(position, 0, prompt_length + 1) for position in raw["sentences"]]
     question = _tokens(raw["question"], MAX_QUESTION_TOKENS, limits)
-    drift = _drift(recipe["drift"], limits)
-    checked = Recipe(recipe["selector"], ratio, layers, bool(recipe["by_sentence"]), drift, bool(recipe["anchors"]))
-    return Plan(spans, question, checked, sentences)
+    return Plan(spans, question, _recipe(raw["recipe"], limits), sentences)
+
+
+def _recipe(raw: Any, limits: Limits) -> Recipe:
+    _require(raw["selector"] in limits.selectors, "the selector is unknown")
+    return Recipe(
+        selector=raw["selector"],
+        ratio=None if raw["ratio"] is None else _fraction(raw["ratio"], "ratio"),
+        layers=tuple(_integer(layer, 0, limits.layers) for layer in raw["layers"]),
+        by_sentence=bool(raw["by_sentence"]),
+        drift=_drift(raw["drift"], limits),
+        anchors=bool(raw["anchors"]),
+        distance_power=_fraction(raw["distance_power"], "distance power"),
+    )
 
 
 def _drift(raw: Any, limits: Limits) -> Drift | None:
@@ -138,6 +145,11 @@ def _tokens(raw: Any, most: int, limits: Limits) -> list[int]:
 def _integer(raw: Any, start: int, stop: int) -> int:
     _require(type(raw) is int and start <= raw < stop, f"{raw!r:.20} is not an integer from {start} to {stop - 1}")
     return int(raw)
+
+
+def _fraction(raw: Any, name: str) -> float:
+    _require(type(raw) in (int, float) and 0 <= raw <= 1, f"the {name} must be from 0 to 1")
+    return float(raw)
 
 
 def _require(condition: bool, otherwise: str) -> None:

@@ -1,4 +1,4 @@
-"""Scores whole sentences: a token that is repaired without its neighbours still reads their stale KV."""
+"""From a selector's scores to the order in which tokens are repaired."""
 
 from collections.abc import Sequence
 
@@ -9,8 +9,19 @@ LONGEST = 64
 """A longer sentence is scored in parts."""
 
 
+def by_distance(scores: Tensor, positions: Tensor, length: int, power: float) -> Tensor:
+    """Weights each score by a power of its token's distance from the end of a prompt of `length` tokens.
+
+    Models attend to the nearest text whatever it says, and unweighted scores spend the budget on the last chunks.
+    """
+    return scores * ((length - positions) ** float(power)).to(scores.device, non_blocking=True)
+
+
 def by_sentence(scores: Tensor, positions: Tensor, sentences: Sequence[int]) -> Tensor:
-    """Gives each token its sentence's mean score. `positions` are on the host; `sentences` are where each begins."""
+    """Gives each token its sentence's mean score: one repaired without its neighbours still reads their stale KV.
+
+    `positions` are on the host; `sentences` are where each begins.
+    """
     index = torch.arange(len(positions))
     begins = torch.isin(positions, torch.tensor(sentences, dtype=positions.dtype)) | (
         positions.roll(1) != positions - 1
