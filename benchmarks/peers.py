@@ -72,6 +72,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("questions", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--dtype", default="bfloat16", help="SGLang's; float32 for a CPU without bfloat16.")
     parser.add_argument("--limit", type=int, default=2)
     parser.add_argument("--orders", type=int, default=2)
     parser.add_argument("--llama-server")
@@ -81,8 +82,10 @@ def main():
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stock = stack.enter_context(Server(model, folder / "stock", threads=os.cpu_count()))
-        plugin = stack.enter_context(Server(model, folder / "plugin", *PLUGIN, threads=os.cpu_count()))
+        stock = stack.enter_context(Server(model, folder / "stock", "--dtype", options.dtype, threads=os.cpu_count()))
+        plugin = stack.enter_context(
+            Server(model, folder / "plugin", *PLUGIN, "--dtype", options.dtype, threads=os.cpu_count())
+        )
         engine = stack.enter_context(closing(Engine(folder, "benchmark", EngineSettings(**plugin.settings))))
         servers = {STOCK: stock, PLAIN: plugin}
         peers = {name: partial(server.generate, new_tokens=1) for name, server in servers.items()}

@@ -53,6 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--dtype", default="bfloat16", help="float32 for a CPU without bfloat16.")
     parser.add_argument("--prompts", type=int, default=32)
     parser.add_argument("-k", type=int, default=6)
     options = parser.parse_args()
@@ -61,7 +62,10 @@ def main():
     prompts = [rag_messages(f"What happened in {1900 + number}?", chunks) for number, chunks in enumerate(found)]
     distinct = sorted({chunk for chunks in found for chunk in chunks})
 
-    with tempfile.TemporaryDirectory() as name, Server(model, Path(name), *PLUGIN, threads=os.cpu_count()) as server:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        Server(model, Path(name), *PLUGIN, "--dtype", options.dtype, threads=os.cpu_count()) as server,
+    ):
 
         def cold(folder):
             rag = RagCache(

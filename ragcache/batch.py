@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
-from ragcache.errors import RagCacheError
+from ragcache.errors import InputError, RagCacheError
 from ragcache.records import Answer
 from ragcache.stream import Stream
 
@@ -22,7 +23,8 @@ def answer_all(items: Iterable[T], expect: Callable[[list[T]], None], start: Cal
     remaining, refusal = iter(items), None
     try:
         while not refusal and (window := list(islice(remaining, WINDOW))):
-            expect(window)
+            with suppress(InputError):  # `start` refuses the item in its turn
+                expect(window)
             for item in window:
                 while running and (len(running) >= IN_FLIGHT or running[0].done):
                     yield running.popleft().answer

@@ -14,6 +14,8 @@ Message = dict[str, Any]
 
 Policy = Literal["auto", "exact", "qcfuse", "prophetkv", "cacheblend", "epic", "block"]
 
+_ROLES = {"developer": "system", "chatbot": "assistant", "model": "assistant", "function": "tool"}
+"""Other vendors' names. Many chat templates silently drop a message whose role they do not know."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -97,7 +99,8 @@ def clean_messages(messages: Sequence[Message]) -> list[Message]:
         texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
         if not all(isinstance(text, str) for text in texts):
             raise InputError("A message holds something other than text. Remove its images, audio and files.")
-        cleaned.append({**message, "content": clean_text("".join(map(str, texts)))})
+        role = _ROLES.get(message["role"], message["role"])
+        cleaned.append({**message, "role": role, "content": clean_text("".join(map(str, texts)))})
         if calls := message.get("tool_calls"):
             cleaned[-1]["tool_calls"] = _clean_calls(calls)
     return cleaned

@@ -150,8 +150,7 @@ def _unlike_arguments(schema: Any) -> list[dict[str, Any]]:
 def _tool_call(value: Any) -> ToolCall:
     """Raises ValueError unless `value` names a function and its arguments."""
     match value.get("function", value) if isinstance(value, dict) else None:
-        case {"name": str(name), **rest} if isinstance(
-            given := rest.get("arguments", rest.get("parameters", {})), dict
-        ):
-            return ToolCall(secrets.token_hex(5)[:9], name, given)  # Mistral's templates insist on nine characters
+        case {"name": str(name), **rest} if rest.keys() <= {"arguments", "parameters", "id", "type"}:
+            if isinstance(given := rest.get("arguments", rest.get("parameters", {})), dict):
+                return ToolCall(secrets.token_hex(5)[:9], name, given)  # Mistral's templates insist on nine characters
     raise ValueError(f"{value!r} is not a tool call")

@@ -75,10 +75,11 @@ def test_answers_come_in_order_and_a_refusal_loses_none_before_it(cold):
         question in "".join(part.text for part in answer.prompt)
         for question, answer in zip(questions, answers, strict=True)
     )
-    replies = cold.chat_many([*PROMPTS[:2], [{"role": "user", "content": "word " * 9000}]], **OPTIONS)
-    assert next(replies).text and next(replies).text
-    with pytest.raises(InputError, match="window"):
-        next(replies)
+    for bad, reason in ([{"role": "user", "content": "word " * 9000}], "window"), ([], "no messages"):
+        replies = cold.chat_many([*PROMPTS[:2], bad], **OPTIONS)
+        assert next(replies).text and next(replies).text
+        with pytest.raises(InputError, match=reason):
+            next(replies)
 
 
 def test_the_command_line_reads_a_file_and_pins(cold, tmp_path):

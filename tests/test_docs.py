@@ -14,10 +14,13 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/ingest.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("library", "ingest", "langchain", "llamaindex", "tools"))]
+)
 def test_the_python_examples_run(page, tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RAGCACHE_MODEL", tiny_model)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "handbook").mkdir()
     (tmp_path / "handbook/parking.md").write_text("Crew park in the north garage, beside the harbour office.")
     for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):

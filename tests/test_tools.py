@@ -184,3 +184,9 @@ def test_tools_that_cannot_work_are_refused_at_once(make_engine, chat_template, 
 def test_bad_tool_options_are_refused(options):
     with pytest.raises(InputError, match="Bad tool"):
         Options.parse(options)
+
+
+def test_a_json_answer_that_opens_with_a_name_is_not_a_call(reply):
+    said = '{"name": "Marram", "cars": 0}'
+    answer = reply(said, LLAMA)
+    assert (answer.text, answer.tool_calls) == (said, [])

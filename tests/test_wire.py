@@ -3,9 +3,11 @@
 import json
 from contextlib import suppress
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ragcache.backends.sglang.connection import new_tokens
 from ragcache.fusion.plan import Drift, Framing, Plan, Recipe, Span
 from ragcache.sglang_plugin.wire import Limits, Spec, parse
 from tests.store.support import TENANT, key
@@ -48,3 +50,10 @@ def test_a_changed_spec_is_refused_or_safe_to_run(data, value):
         assert set(plan.recipe.layers) <= set(range(LIMITS.layers))
         assert 0 <= (plan.recipe.ratio or 0) <= 1
         assert {named.tenant for named in (*spec.keys, *(span.key for span in plan.spans))} == {spec.tenant}
+
+
+@pytest.mark.parametrize("ids", [[5, 6, 7], [5, 6, 7, 8], [6, 7]], ids=["all", "more than counted", "only the new"])
+def test_each_streamed_token_is_taken_once(ids):
+    event = {"output_ids": ids, "meta_info": {"completion_tokens": 3}}
+    assert new_tokens(event, 1) == [6, 7]
+    assert new_tokens(event, 3) == []

@@ -9,7 +9,7 @@ from typing import Any, Self
 from langchain_core.callbacks import AsyncCallbackManagerForRetrieverRun, CallbackManagerForRetrieverRun
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from pydantic import ConfigDict, Field, model_validator
 
 import ragcache
@@ -68,19 +68,28 @@ class RagCacheRetriever(BaseRetriever):
     async def adelete(self, ids: Sequence[str]) -> bool:
         return await asyncio.to_thread(self.delete, ids)
 
+    # LangChain does not hand a retriever its config, whose `configurable` may hold the wrapped one's filter.
+    def invoke(self, input: str, config: RunnableConfig | None = None, **kwargs: Any) -> list[Document]:
+        return super().invoke(input, config, configurable=ensure_config(config)["configurable"], **kwargs)
+
+    async def ainvoke(self, input: str, config: RunnableConfig | None = None, **kwargs: Any) -> list[Document]:
+        return await super().ainvoke(input, config, configurable=ensure_config(config)["configurable"], **kwargs)
+
     def _get_relevant_documents(
-        self, query: str, *, run_manager: CallbackManagerForRetrieverRun, **kwargs: Any
+        self, query: str, *, run_manager: CallbackManagerForRetrieverRun, configurable: Any = None, **kwargs: Any
     ) -> list[Document]:
         if self.retriever is None:
             return self._search(query, **kwargs)
-        return self._offer(self.retriever.invoke(query, {"callbacks": run_manager.get_child()}, **kwargs), kwargs)
+        config = RunnableConfig(callbacks=run_manager.get_child(), configurable=configurable)
+        return self._offer(self.retriever.invoke(query, config, **kwargs), kwargs)
 
     async def _aget_relevant_documents(
-        self, query: str, *, run_manager: AsyncCallbackManagerForRetrieverRun, **kwargs: Any
+        self, query: str, *, run_manager: AsyncCallbackManagerForRetrieverRun, configurable: Any = None, **kwargs: Any
     ) -> list[Document]:
         if self.retriever is None:
             return await asyncio.to_thread(self._search, query, **kwargs)
-        found = await self.retriever.ainvoke(query, {"callbacks": run_manager.get_child()}, **kwargs)
+        config = RunnableConfig(callbacks=run_manager.get_child(), configurable=configurable)
+        found = await self.retriever.ainvoke(query, config, **kwargs)
         return await asyncio.to_thread(self._offer, found, kwargs)
 
     def _search(self, query: str, verbose: bool = False, **given: Any) -> list[Document]:

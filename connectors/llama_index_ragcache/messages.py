@@ -15,8 +15,6 @@ from llama_index.core.base.llms.types import (
 from ragcache import Answer, InputError
 from ragcache.options import Message
 
-_ROLES = {"developer": "system", "chatbot": "assistant", "model": "assistant", "function": "tool"}
-
 
 def to_messages(messages: Sequence[ChatMessage]) -> list[Message]:
     return [_to_message(message) for message in messages]
@@ -51,5 +49,9 @@ def _to_message(message: ChatMessage) -> Message:
     extra = {
         key: value for key in ("name", "tool_call_id", "tool_calls") if (value := message.additional_kwargs.get(key))
     }
-    role = _ROLES.get(message.role.value, message.role.value)
-    return {"role": role, "content": message.content or "", **extra, **({"tool_calls": calls} if calls else {})}
+    return {
+        "role": message.role.value,
+        "content": message.content or "",
+        **extra,
+        **({"tool_calls": calls} if calls else {}),
+    }

@@ -1,6 +1,7 @@
 """`RagCacheRetriever`: searches a knowledge base, or gives KV to what another retriever finds."""
 
 import asyncio
+import warnings
 from collections.abc import Collection, Sequence
 
 from llama_index.core.callbacks import CallbackManager
@@ -52,11 +53,12 @@ class RagCacheRetriever(BaseRetriever):
 
     def delete_nodes(self, node_ids: Sequence[str]) -> None:
         """Erases what was inserted under these ids, and its KV."""
-        self._own().remove(*([node_ids] if isinstance(node_ids, str) else node_ids))
+        if not self._own().remove(*([node_ids] if isinstance(node_ids, str) else node_ids)) and node_ids:
+            warnings.warn("Nothing was erased. A retrieved node is a chunk: pass its ref_doc_id.", stacklevel=2)
 
     def delete_ref_doc(self, ref_doc_id: str) -> None:
         """Erases a document, whether it was inserted whole or as nodes."""
-        self.delete_nodes([ref_doc_id, *self._own().origins().get(_ORIGIN + ref_doc_id, ())])
+        self._own().remove(ref_doc_id, *self._own().origins().get(_ORIGIN + ref_doc_id, ()))
 
     async def ainsert_nodes(self, nodes: Sequence[BaseNode]) -> None:
         await asyncio.to_thread(self.insert_nodes, nodes)
@@ -73,7 +75,8 @@ class RagCacheRetriever(BaseRetriever):
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         if self.retriever is not None:
             return self._offer(self.retriever.retrieve(query_bundle))
-        hits = self.rag.search(query_bundle.query_str, self.similarity_top_k or 8, self.filter)
+        query = (query_bundle.embedding_strs or [query_bundle.query_str])[0]  # HyDE puts its passage there
+        hits = self.rag.search(query, self.similarity_top_k or 8, self.filter)
         return [self._node(hit) for hit in hits]
 
     async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:

@@ -1,7 +1,7 @@
 """A root is a folder or file that is synced. Its name opens the ids of its documents, and its place is their origin."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,6 +64,14 @@ def inherited(root: Root, origins: Origins, moved: bool, holds_all: Callable[[di
                 raise name_in_use(root.name, origin)
             found += named
     return found
+
+
+def enclosed(root: Root, origins: Origins) -> Iterator[tuple[str, str]]:
+    """The documents of other roots that lie inside this one: each one's id, and the id that it would have here."""
+    for origin, documents in origins.items():
+        if origin != root.origin and Path(origin).is_relative_to(root.origin):
+            place = root.document_id(id_part(Path(origin).relative_to(root.origin).as_posix()))
+            yield from ((id, place + "".join(id.partition("/")[1:])) for id in documents if not within(id, root.name))
 
 
 def name_in_use(name: str, origin: str) -> InputError:

@@ -13,7 +13,7 @@ from ragcache_ingest.fingerprints import Fingerprints, seen_after
 from ragcache_ingest.readers import UnreadableFileError, format_of, read_file
 from ragcache_ingest.readers.pdf import SCANNED_PAGES
 from ragcache_ingest.report import Problem, SyncReport, printable
-from ragcache_ingest.roots import Origins, Root, inherited, locate, name_in_use, within
+from ragcache_ingest.roots import Origins, Root, enclosed, inherited, locate, name_in_use, within
 from ragcache_ingest.walk import Globs, Listing, id_part, walk
 
 
@@ -29,6 +29,8 @@ class _Job:
     moving: set[str] = field(default_factory=set)
     """Documents that still have the root's old place as their origin."""
     gone: list[str] = field(default_factory=list)
+    twins: dict[str, str] = field(default_factory=dict)
+    """Paths on disk, by the ids that they have under roots inside this one."""
 
 
 class FolderSync:
@@ -83,8 +85,11 @@ class FolderSync:
         report.computed_tokens = changes.computed_tokens
         report.computed_bytes = changes.computed_bytes
         report.cold_chunks = changes.cold_chunks
+        failed = {problem.path for problem in report.errors}
+        if twins := [twin for job in jobs for twin, path in job.twins.items() if printable(path) not in failed]:
+            report.documents.removed += len(twins) if dry_run else self._index.remove(*twins)
         if dry_run:
-            report.planned.update(dict.fromkeys(gone, "remove"))
+            report.planned.update(dict.fromkeys(gone + twins, "remove"))
         return report
 
     def _jobs(self, report: SyncReport) -> list[_Job]:
@@ -133,6 +138,7 @@ class FolderSync:
             and not any(within(document_id, place) for place in kept)
         ]
         job.moving.difference_update(job.gone)
+        job.twins = {inner: job.files[own] for inner, own in enclosed(root, origins) if own in job.files}
         return job
 
     def _list(self, root: Root) -> Listing:

@@ -81,7 +81,7 @@ def last_rows_weights(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
 def _attend(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor:
-    if mask is not None and queries.is_cuda:  # CUDA's masked kernel has no grouped heads
+    if (causal or mask is not None) and queries.is_cuda:  # of CUDA's fused kernels, only flash has grouped heads
         keys, values = (part.repeat_interleave(len(queries) // len(part), 0) for part in (keys, values))
     grouped = len(keys) != len(queries)
     return scaled_dot_product_attention(

@@ -53,14 +53,20 @@ class KnowledgeBase:
         with ExitStack() as opened:
             self.folder = Folder(path)
             opened.callback(self.folder.close)
+            known = self.folder.manifest
             with storage_errors(path):
                 self.collection = open_collection(self.folder, settings, client)
             opened.callback(self.collection.qdrant.close)
-            self._binding = Binding(self.folder, settings, self._tenant(), switch_model=switch_model)
+            tenant = self._tenant()
+            if known.model and known.qdrant != self.folder.manifest.qdrant and tenant not in (None, known.tenant):
+                raise InputError(
+                    f"{path} belongs to the collection in {known.qdrant}: use another folder for this one."
+                )
+            self._binding = Binding(self.folder, settings, tenant, switch_model=switch_model)
             self.engine = self._binding.engine
             opened.callback(self.engine.close)
             self.catalog = Catalog(self.collection)
-            self.space = VectorSpace(self.collection, embed or settings.embedder)
+            self.space = VectorSpace(self.collection, embed or settings.embedder, settings.device)
             self.owners = Owners(self.collection, self.catalog, LooseSpans(self.folder, settings.loose_ttl))
             self.keeper = Keeper(self.folder, self._binding, self.owners)
             self.upkeep = Upkeep(self.keeper, self.owners, within_budget=settings.precompute != "all")

@@ -70,12 +70,12 @@ class Binding:
     def _earlier(self, backend: str) -> Iterator[Engine]:
         """An engine as the manifest describes it. Its backend may be gone for good, so a failure is only logged."""
         known = self._folder.manifest
-        key = self._settings.backend_api_key if backend == self._settings.backend else None
+        # A key that was given for one server is not sent to another.
+        key = self._settings.backend_api_key if self._settings.backend in (backend, "embedded") else None
         settings = self._settings.model_copy(update={"model": known.model, "backend": backend, "backend_api_key": key})
         try:
             with closing(Engine(self._folder.path, known.tenant, settings)) as engine:
                 yield engine
         except RagCacheError as error:
-            log.warning(
-                "KV on the backend %s, which this knowledge base used before, was not erased: %s", backend, error
-            )
+            advice = f"`ragcache follow --once --backend {backend}` erases it"
+            log.warning("KV on a backend that this knowledge base used before was not erased: %s %s.", error, advice)

@@ -33,6 +33,7 @@ def open_collection(folder: Folder, settings: Settings, client: QdrantClient | N
 
 def _connect(folder: Path, place: str | None, settings: Settings) -> Qdrant:
     if place is None:
+        (folder / "qdrant").mkdir(mode=0o700, exist_ok=True)
         return Qdrant.in_folder(folder / "qdrant")
     if place == _BORROWED_CLIENT:
         raise InputError(f"{folder} was used with a Qdrant client: pass that client or its URL as `qdrant`.")

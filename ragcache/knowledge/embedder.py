@@ -62,8 +62,9 @@ class ModelEmbedder:
 
     name: str | None
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, device: str = "auto") -> None:
         self.name = name
+        self._device = None if device == "auto" else device
         self._loading = threading.Lock()
         self._loaded: tuple[SentenceTransformer, TokenWindow] | None = None
 
@@ -82,11 +83,11 @@ class ModelEmbedder:
                 from sentence_transformers import SentenceTransformer
 
                 try:
-                    model = SentenceTransformer(self.name)
-                except (OSError, ValueError) as error:
+                    model = SentenceTransformer(self.name, device=self._device)
+                except (AssertionError, OSError, RuntimeError, ValueError) as error:  # torch asserts that it has CUDA
                     raise InputError(
                         f"The embedder {self.name} cannot be loaded ({type(error).__name__}): "
-                        "give the name or folder of a sentence-transformers model."
+                        "give the name or folder of a sentence-transformers model, and a device that is there."
                     ) from error
                 # The first call sets the tokenizer's truncation, which must not happen on two threads at once.
                 model.encode_query("", show_progress_bar=False)

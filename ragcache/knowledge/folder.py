@@ -67,6 +67,7 @@ class Folder:
                 ) from None
             try:
                 self.manifest = self._read_manifest()
+                (path / STATE_FILE).touch(mode=0o600)  # the folder may be an existing one that others can read
                 self._state = sqlite3.connect(path / STATE_FILE, check_same_thread=False)
                 self._state.executescript(_SCHEMA)
             except BaseException:

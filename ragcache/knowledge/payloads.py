@@ -69,7 +69,8 @@ def embedded_forms(point: models.Record, chunk: Chunk) -> list[str]:
 
 def has_flat_metadata(point: models.Record) -> bool:
     """Whether metadata is filtered by top-level keys, as in LlamaIndex, and not under `metadata`."""
-    return "page_content" not in (point.payload or {})
+    payload = point.payload or {}
+    return "page_content" not in payload and ("_node_content" in payload or not _as_dict(payload.get("metadata")))
 
 
 def _node(payload: dict[str, Any]) -> dict[str, Any]:

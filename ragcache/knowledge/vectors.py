@@ -29,7 +29,8 @@ class Layout:
 class VectorSpace:
     """Thread-safe. Vectors from two embedders never meet: a mismatch is an error."""
 
-    def __init__(self, collection: Collection, embedder: str | EmbedFunction | None) -> None:
+    def __init__(self, collection: Collection, embedder: str | EmbedFunction | None, device: str) -> None:
+        self._device = device
         self._collection = collection
         self._given = embedder
         self._embedder: Embedder | None = None
@@ -49,7 +50,7 @@ class VectorSpace:
             return FunctionEmbedder(self._given)
         stamp = self._collection.stamp
         if name := self._given or (stamp.embedder if stamp else DEFAULT_EMBEDDER):
-            return ModelEmbedder(name)
+            return ModelEmbedder(name, self._device)
         raise InputError(f"The collection {self._collection.name} was embedded by a function: pass it as `embedder=`.")
 
     def prepare(self, tenant: str) -> None:

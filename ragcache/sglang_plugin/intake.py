@@ -81,7 +81,7 @@ class Intake:
             raise ValueError("the server's weights have been replaced; restart it to use stored KV again")
         if spec.plan is None:
             return
-        extras = "lora_id", "input_embeds", "mm_inputs", "session_params", "positional_embed_overrides"
+        extras = "input_embeds", "mm_inputs", "session_params", "positional_embed_overrides"
         if used := [name for name in extras if getattr(request, name) is not None]:
             raise ValueError(f"a request with {used[0]} cannot be fused")
         wants_context = request.return_logprob and 0 <= request.logprob_start_len < spec.plan.spans[-1].end

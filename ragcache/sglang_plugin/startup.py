@@ -35,6 +35,8 @@ REFUSED_OPTIONS = {
     "enable_session_radix_cache": "sessions",
     "enable_streaming_session": "sessions",
     "enable_torch_compile": "torch.compile",
+    "enable_lora": "LoRA",  # our passes would run under the previous batch's adapter
+    "lora_paths": "LoRA",
     "is_embedding": "embedding mode",
 }
 REFUSED_ABOVE_ONE = {
@@ -66,7 +68,7 @@ def start_service(context: Any) -> Service:
         "number_bytes": model.dtype.itemsize,
         "shared": bool(settings.shared_store),
     }
-    store = open_store(Path(directory), settings)
+    store = open_store(Path(directory, "entries"), settings)  # a folder that we make is private, and holds nothing else
     if settings.shared_store:
         store.seconds_per_token = seconds_per_token(model)
     if model.device.type == "cuda":  # SGLang has planned the GPU's memory, so none is taken unasked
@@ -101,8 +103,13 @@ def _checkpoint_folder(arguments: Any) -> Path:
     if Path(arguments.model_path).is_dir():
         return Path(arguments.model_path)
     from huggingface_hub import snapshot_download
+    from sglang.srt.model_loader.weight_utils import download_weights_from_hf
 
-    options = {"revision": arguments.revision, "cache_dir": arguments.download_dir}
+    # The snapshot that SGLang loaded, which need not be the hub's newest, nor lie in --download-dir.
+    loaded = Path(
+        download_weights_from_hf(arguments.model_path, arguments.download_dir, ["*.safetensors"], arguments.revision)
+    )
+    options: dict[str, Any] = {"revision": loaded.name, "cache_dir": loaded.parents[2]}
     return Path(snapshot_download(arguments.model_path, allow_patterns=["config.json", "tokenizer.json"], **options))
 
 

@@ -39,6 +39,8 @@ class Bucket:
         if parts.scheme not in ("s3", "gs", "az", "file") or bool(parts.netloc) == (parts.scheme == "file"):
             raise InputError("Write the shared store as s3://bucket/prefix, gs://..., az://... or file:///folder.")
         self.url = url
+        self.must_exist = False
+        """For a folder that has been used before: one made anew on a bare mount point would swallow erasures."""
         self._paused_until = 0.0
 
     @property
@@ -89,6 +91,8 @@ class Bucket:
     def _store(self) -> Any:
         if self._parts.scheme == "file":
             folder = Path(unquote(self._parts.path))
+            if self.must_exist and not folder.is_dir():
+                raise NotADirectoryError
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             return LocalStore(folder, automatic_cleanup=True)
         return from_url(

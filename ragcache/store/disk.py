@@ -15,6 +15,7 @@ from ragcache.store.rank import DISK_HORIZON, combined
 
 RESERVE = 2**30
 """Bytes of the disk that KV never takes, whatever the budget."""
+_ENTRY_FILES = "-".join(["[0-9a-f]" * 32] * 3) + ".safetensors"
 
 
 class _Files(diskcache.Disk):  # type: ignore[misc]
@@ -123,7 +124,7 @@ class DiskTier:
         """Makes the files and the index agree."""
         with self._cache.transact(retry=True):
             indexed = {self._path(name): name for name in self._names("SELECT key FROM Cache")}
-            present = set(self.folder.glob("*.safetensors"))
+            present = set(self.folder.glob(_ENTRY_FILES))
             for path in present - indexed.keys():
                 path.unlink()
             self._delete(name for path, name in indexed.items() if path not in present)

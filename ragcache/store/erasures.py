@@ -26,6 +26,11 @@ class Erasures:
         self._lock = threading.Lock()
         self._replayed: int | None = None
 
+    @property
+    def has_replayed(self) -> bool:
+        """Whether this worker has ever reached the store."""
+        return (self._folder / "replayed").exists()
+
     def announce(self, tenant: str, spans: Collection[str]) -> None:
         """Keeps an erasure, also across a restart, until an `exchange` has delivered it."""
         record = {"tenant": tenant, "spans": list(spans), "check": digest(tenant, list(spans))}

@@ -69,7 +69,7 @@ def fingerprint(folder: Path, weights: str, dtype: object, *overrides: object) -
 
 
 def _file_hash(path: Path) -> str:
-    blob = path.resolve()
+    blob = path.readlink() if path.is_symlink() else path  # the blob may be a link too
     if blob.parent.name == "blobs" and _SHA256.fullmatch(blob.name):  # the hub's cache names large files by hash
         return blob.name
     with path.open("rb") as file:

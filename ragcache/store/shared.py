@@ -34,6 +34,7 @@ class SharedStore(Store):
         super().__init__(folder, settings)
         self._objects = Objects(self._bucket, settings.shared_budget)
         self._erasures = Erasures(self._bucket, folder, settings.rank, self._erase_here, self._objects.erase)
+        self._bucket.must_exist = self._erasures.has_replayed
         self._downloader = ThreadPoolExecutor(DOWNLOADS, "ragcache-download")
         self._lookups["shared"] = 0
         self._syncing, self._adopting = threading.Lock(), threading.Lock()

@@ -5,11 +5,11 @@ from langchain.agents import create_agent
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_callback
 from langchain_core.documents import Document
-from langchain_core.embeddings import Embeddings
+from langchain_core.embeddings import DeterministicFakeEmbedding, Embeddings
 from langchain_core.exceptions import OutputParserException
 from langchain_core.messages import HumanMessage
 from langchain_core.prompts import ChatPromptTemplate
-from langchain_core.runnables import RunnableLambda, RunnablePassthrough
+from langchain_core.runnables import ConfigurableField, RunnableLambda, RunnablePassthrough
 from langchain_core.tools import create_retriever_tool
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_qdrant import QdrantVectorStore
@@ -210,3 +210,12 @@ def test_batches_keep_their_order_and_the_cache_tells_options_apart(rag):
     assert [message.text for message in model.batch(prompts)] == expected
     assert ChatRagCache(rag=rag, max_tokens=1, cache=cache, prefix_cache=False).invoke("One.").text != expected[0]
     assert model.profile["max_input_tokens"] == 4096
+
+
+async def test_a_wrapped_retriever_gets_the_calls_own_filter(make_rag):
+    store = InMemoryVectorStore.from_texts(["mine", "theirs"], DeterministicFakeEmbedding(size=8))
+    theirs = store.as_retriever().configurable_fields(search_kwargs=ConfigurableField(id="search"))
+    wrapped = RagCacheRetriever(rag=make_rag(), retriever=theirs)
+    config = {"configurable": {"search": {"filter": lambda document: document.page_content == "mine"}}}
+    for found in wrapped.invoke("x", config), await wrapped.ainvoke("x", config), wrapped.batch(["x"], config)[0]:
+        assert [document.page_content for document in found] == ["mine"]

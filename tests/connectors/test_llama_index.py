@@ -11,7 +11,7 @@ from llama_index.core.llms import ChatMessage
 from llama_index.core.node_parser import SentenceSplitter
 from llama_index.core.query_engine import CitationQueryEngine, RetrieverQueryEngine
 from llama_index.core.response_synthesizers import TreeSummarize
-from llama_index.core.schema import TextNode
+from llama_index.core.schema import QueryBundle, TextNode
 from llama_index.core.tools import RetrieverTool
 from llama_index.vector_stores.qdrant import QdrantVectorStore
 from qdrant_client import QdrantClient
@@ -211,3 +211,11 @@ def test_with_the_models_tokenizer_a_prompt_that_fills_the_window_fits(rag, monk
         TreeSummarize(llm).get_response(QUESTION, texts)
     monkeypatch.setattr(llama_index.core, "global_tokenizer", AutoTokenizer.from_pretrained(rag.model).encode)
     assert TreeSummarize(llm).get_response(QUESTION, texts) == "On time."
+
+
+def test_a_transformed_query_is_searched_and_a_chunks_id_deletes_nothing_silently(rag):
+    retriever = RagCacheRetriever(rag, k=1)
+    [found] = retriever.retrieve(QueryBundle("harbour", custom_embedding_strs=[QUESTION]))
+    assert found.text == rag.search(QUESTION, 1)[0].text != rag.search("harbour", 1)[0].text
+    with pytest.warns(UserWarning, match="ref_doc_id"):
+        retriever.delete_nodes([found.node_id])

@@ -117,6 +117,11 @@ def test_a_table_as_spreadsheets_save_it_gives_the_clean_rows(text):
     assert read("a.csv", text).text == NAMED_ROWS
 
 
+def test_an_empty_corner_does_not_make_the_first_row_a_header():
+    table = "| | Free | Pro |\n|-|-|-|\n| SSO | no | yes |\n| Seats | 5 | 50 |"
+    assert read("a.md", table).text == "SSO; Free: no; Pro: yes\n\nSeats; Free: 5; Pro: 50"
+
+
 def test_a_header_of_two_rows_names_each_column_with_its_group():
     table = "Town,2023,,2024,\n,Spring,Autumn,Spring,Autumn\nOban,1,2,3,4\n"
     assert read("a.csv", table).text == "Town: Oban; 2023 Spring: 1; 2023 Autumn: 2; 2024 Spring: 3; 2024 Autumn: 4"

@@ -223,3 +223,12 @@ def test_a_bare_mount_point_deletes_nothing_and_an_emptied_folder_does(rag, docs
     sync(rag, docs)
     (docs / "sub/b.txt").unlink()
     assert counts(sync(rag, docs)) == {"removed": 1, "unchanged": 1}
+
+
+def test_a_root_takes_over_the_roots_inside_it(rag, docs):
+    sync(rag, docs / "a.md", docs / "sub")
+    assert counts(sync(rag, docs, exclude=["sub/"], dry_run=True)) == {"added": 1, "removed": 1}
+    report = sync(rag, docs)
+    assert (counts(report), report.computed_tokens) == ({"added": 2, "removed": 2}, 0)
+    assert counts(sync(rag, docs / "sub")) == {"unchanged": 1}
+    assert ids(rag) == ["docs/a.md", "docs/sub/b.txt"]

@@ -140,3 +140,20 @@ def test_two_knowledge_bases_share_nothing(open_rag):
     other = open_rag("two")
     assert chat(other, paragraph(1)).reused_tokens == 0
     assert other.upsert("a", article(1)).computed_chunks == 1
+
+
+def test_documents_are_private_in_a_folder_that_others_can_read(open_rag, tmp_path):
+    (tmp_path / "kb").mkdir(mode=0o755)
+    open_rag().upsert("a", article(1))
+    assert not any((tmp_path / "kb" / name).stat().st_mode & 0o077 for name in ("kv", "qdrant", "ragcache.sqlite"))
+
+
+def test_another_servers_collection_of_the_same_name_erases_nothing(open_rag, server):
+    with open_rag(**server) as rag:
+        rag.upsert("a", article(1))
+        before = held(rag)
+    other = {"qdrant": QdrantClient(":memory:"), "collection": server["collection"]}
+    open_rag("other", **other).upsert("b", article(2))
+    with pytest.raises(InputError, match="use another folder"):
+        open_rag(**other)
+    assert held(open_rag(**server)) == before

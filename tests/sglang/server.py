@@ -27,7 +27,7 @@ def free_port():
 class Server:
     def __init__(self, model, folder, *arguments, context=4096, threads=1, env=None):
         folder.mkdir(parents=True, exist_ok=True)
-        self.model, self.kv, self.log = str(model), folder / "kv", folder / "server.log"
+        self.model, self.kv, self.log = str(model), folder / "kv/entries", folder / "server.log"
         self._rendezvous = folder / "rendezvous"
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
@@ -50,7 +50,7 @@ class Server:
             "TORCHDYNAMO_DISABLE": "1",
             "OMP_NUM_THREADS": str(threads),
             "MKL_NUM_THREADS": str(threads),
-            "RAGCACHE_KV_DIR": str(self.kv),
+            "RAGCACHE_KV_DIR": str(self.kv.parent),
             **(env or {}),
         }
 

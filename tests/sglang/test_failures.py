@@ -9,10 +9,11 @@ import pytest
 from typer.testing import CliRunner
 
 from ragcache import BackendError, InputError
+from ragcache.checkpoint import Checkpoint
 from ragcache.sglang_plugin.wire import MARK, Spec
 from ragcache_app.cli import app
 from tests.sglang.server import API_KEY, PLUGIN, PYTHON, Server, free_port
-from tests.support import run, save_tiny_model
+from tests.support import SMALL_MODEL, run, save_tiny_model
 
 
 def test_a_server_that_is_down(make_engine):
@@ -90,6 +91,7 @@ print(json.dumps([list(unsupported(mode, config, 1)) for mode in modes]))
         "context parallelism": {"attn_cp_size": 2},
         "data-parallel attention": {"attn_dp_size": 2},
         "disaggregation": {"disaggregation_mode": "prefill"},
+        "LoRA": {"lora_paths": ["adapter"]},
         "HiCache": {"enable_hierarchical_cache": True},
         "FP4 KV": {"kv_cache_dtype": "fp4_e2m1"},
         "torch.compile": {"enable_torch_compile": True},
@@ -107,3 +109,16 @@ def test_the_check_command(server, tmp_path):
     refused = CliRunner().invoke(app, arguments)
     assert refused.exit_code == 1
     assert "API key" in json.loads(refused.stdout)["steps"][0]["detail"]
+
+
+def test_a_model_given_by_name_is_found_where_sglang_loads_it(server, tmp_path):
+    script = """
+import sys
+from sglang.srt.server_args import ServerArgs
+from ragcache.sglang_plugin.startup import _checkpoint_folder
+print(_checkpoint_folder(ServerArgs(model_path=sys.argv[1], download_dir=sys.argv[2])))
+"""
+    checkpoint = Checkpoint(SMALL_MODEL)
+    assert checkpoint.weights_id  # downloads into the default cache, which SGLang prefers to an empty --download-dir
+    printed = subprocess.check_output([PYTHON, "-c", script, SMALL_MODEL, tmp_path], env=server.env, text=True)
+    assert printed.splitlines()[-1] == str(checkpoint.folder)

@@ -135,3 +135,18 @@ def test_a_bad_url_is_refused_without_being_repeated(url):
     with pytest.raises(InputError) as refusal:
         Bucket(url)
     assert "secret" not in str(refusal.value)
+
+
+def test_an_erasure_waits_for_a_share_that_is_not_mounted(tmp_path):
+    share = tmp_path / "mount/kv"
+    settings = StoreSettings(2**30, 2**30, "native", share.as_uri())
+    with closing(open_store(tmp_path / "worker", settings)) as store:
+        fill(store, [0])
+    share.rename(tmp_path / "away")
+    with closing(open_store(tmp_path / "worker", settings)) as store:
+        store.drop(TENANT, [key(0).span])
+    assert not share.exists()
+    (tmp_path / "away").rename(share)
+    assert (share / f"kv/{key(0)}").exists()
+    open_store(tmp_path / "worker", settings).close()
+    assert not (share / f"kv/{key(0)}").exists()

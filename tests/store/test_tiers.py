@@ -108,11 +108,13 @@ def test_a_damaged_entry_is_a_miss_and_is_discarded(store):
 def test_what_a_killed_writer_left_is_swept(store, tmp_path):
     with store() as tiers:
         fill(tiers, 2)
-        tiers.disk.path(key(0)).rename(tmp_path / "kv/unfinished.safetensors")
+        tiers.disk.path(key(0)).rename(tmp_path / f"kv/{str(key(5)).replace('/', '-')}.safetensors")
+        (tmp_path / "kv/model.safetensors").write_text("not ours")
     with store() as tiers:
         assert tiers.held(TENANT) == {key(1).span: FILE_BYTES}
         assert tiers.figures()["bytes"]["disk"] == FILE_BYTES
-    assert len(list(tmp_path.glob("kv/*.safetensors"))) == 1
+    assert len(list(tmp_path.glob("kv/*-*.safetensors"))) == 1
+    assert (tmp_path / "kv/model.safetensors").exists()
 
 
 def test_a_full_disk_leaves_the_entry_in_memory(store, monkeypatch, caplog):

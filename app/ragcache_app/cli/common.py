@@ -24,7 +24,13 @@ DEFAULT_KB = Path("kb")
 
 Kb = Annotated[
     Path,
-    typer.Option("--kb", envvar="RAGCACHE_KB", metavar="DIR", help="The knowledge base's folder, or a server's URL."),
+    typer.Option(
+        "--kb",
+        envvar="RAGCACHE_KB",
+        metavar="DIR",
+        callback=lambda kb: kb.expanduser(),
+        help="The knowledge base's folder, or a server's URL.",
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Model = Annotated[str | None, typer.Option("--model", help="A Hugging Face name or a folder. It is remembered.")]

@@ -1,8 +1,8 @@
 """The commands that change and inspect a knowledge base."""
 
+import sys
 import textwrap
 import time
-from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -220,10 +220,8 @@ def _matching_ids(rag: "Interface", given: str) -> list[str]:
     return list(takewhile(lambda found: found.startswith(given), (one.document_id for one in following)))
 
 
-def _documents(rag: "Interface", after: str | None = None) -> Iterator[DocumentInfo]:
-    while page := rag.documents(1000, after):
-        yield from page
-        after = page[-1].document_id
+def _documents(rag: "Interface", after: str | None = None) -> list[DocumentInfo]:
+    return rag.documents(sys.maxsize, after)  # each page would read every record again
 
 
 def pin(

@@ -161,4 +161,4 @@ def expect(body: Texts, rag: Rag) -> None:
 @router.post("/demo")
 def load_demo(rag: Rag) -> SyncReport:
     """Add the sample documents, under `demo/`."""
-    return FolderSync(rag, [DOCUMENTS], name="demo", moved=True).run()
+    return FolderSync(rag, [DOCUMENTS], name="demo").run()

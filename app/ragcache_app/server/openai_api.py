@@ -69,7 +69,7 @@ async def chat_completions(body: ChatRequest, rag: Rag, metrics: Meter) -> Respo
         piece=lambda text: {"delta": {"content": text}},
         ending=lambda answer: {"delta": calls(answer)},
     )
-    return _respond(await rag.astream_chat(body.conversation(), **body.options()), body, shape, rag, metrics)
+    return _respond(await rag.astream_chat(body.messages, **body.options()), body, shape, rag, metrics)
 
 
 @router.post("/completions", responses=STREAMS)

@@ -70,10 +70,6 @@ class ChatRequest(CommonRequest):
         newer = {} if self.max_completion_tokens is None else {"max_tokens": self.max_completion_tokens}
         return super().options() | newer | {"tools": self.tools, "tool_choice": self.tool_choice}
 
-    def conversation(self) -> list[Message]:
-        """Open models' templates know OpenAI's `developer` as `system`."""
-        return [one | {"role": "system"} if one.get("role") == "developer" else one for one in self.messages]
-
 
 class CompletionRequest(CommonRequest):
     default_max_tokens = 256

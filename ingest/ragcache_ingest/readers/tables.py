@@ -58,7 +58,8 @@ def _is_grouped(top: list[str], body: list[list[str]]) -> bool:
     """Whether the top row only names groups of columns: it has gaps, which the next row fills with words."""
     below = body[0]
     named = sum(map(bool, top))
-    if len(body) < 2 or named >= len(below) or not all(map(any, zip_longest(top, below))):
+    corner = not top[0]  # empty above a column of labels, in any table
+    if len(body) < 2 or named + corner >= len(below) or not all(map(any, zip_longest(top, below))):
         return False
     return not _has_number(below) and (_has_number(body[1]) or named * 2 <= len(below))
 

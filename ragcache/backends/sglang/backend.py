@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ragcache.backends.base import Identity, Request
-from ragcache.backends.sglang.connection import Connection
+from ragcache.backends.sglang.connection import Connection, new_tokens
 from ragcache.errors import BackendError, InputError
 from ragcache.fusion.plan import Framing, Reuse
 from ragcache.lazy import once
@@ -109,12 +109,9 @@ class SGLangBackend:
                         reply = self._check(self._connection.reply(event))
                         reuse = Reuse(**reply.get("reuse", {}) | {"fallback": reply.get("error")})
                         yield reuse
-                    # An event holds all tokens so far or only the new ones, as the server was started.
-                    new, count = (
-                        event["meta_info"]["completion_tokens"] - count,
-                        event["meta_info"]["completion_tokens"],
-                    )
-                    yield from event["output_ids"][-new:] if new else ()
+                    new = new_tokens(event, count)
+                    count += len(new)
+                    yield from new
         finally:
             if reuse and reuse.placed and options.prefix_cache:
                 self._cache_opening(request.tokens[: reuse.placed[0][0]], reuse.prefix)

@@ -146,6 +146,15 @@ class Connection:
         return kind(f"SGLang at {self.url} ended the request (status {status}): {' '.join(detail.split())[:300]}")
 
 
+def new_tokens(event: dict[str, Any], seen: int) -> list[int]:
+    """An event holds all tokens so far or only the new ones, as the server was started.
+
+    In the first case the list is serialised later than the count, and may have grown past it.
+    """
+    total = event["meta_info"]["completion_tokens"]
+    return list(event["output_ids"][:total][seen - total :]) if total > seen else []
+
+
 def _server_sent_events(response: httpx.Response) -> Iterator[dict[str, Any]]:
     # Not `iter_lines`, which also splits at the line separators that Unicode has and JSON leaves unescaped.
     pending = b""
