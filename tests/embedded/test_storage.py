@@ -7,7 +7,8 @@ from transformers import AutoModelForCausalLM
 from ragcache.fusion.placement import Placement
 from ragcache.fusion.plan import Recipe
 from ragcache.prompt.rag import rag_messages
-from tests.support import logits_and_answer, passage
+from ragcache.store.keys import span_id
+from tests.support import logits_and_answer, passage, run
 
 PASSAGES = [passage(seed, 60) for seed in range(3)]
 MESSAGES = rag_messages("Which one?", PASSAGES[::-1])
@@ -77,3 +78,13 @@ def test_damaged_kv_is_prefilled_and_can_be_rebuilt(engines, damage):
     assert answer.usage.note == "1 of 3 chunks had no stored KV and were prefilled"
     torch.testing.assert_close(logits, ask(engine, policy="exact")[0], atol=1e-3, rtol=0)
     assert engine.compute(PASSAGES) == engine.cost(PASSAGES)[1].tokens
+
+
+def test_an_erasure_wipes_the_last_requests_kv_and_keeps_its_buffer(engines):
+    engine, buffers = engines[0], []
+    assert run(engine, MESSAGES, PASSAGES, inspect=lambda decoding: buffers.append(decoding.workspace.kv)).answer.text
+    assert buffers[0].any()
+    engine.drop([span_id(PASSAGES[0])])
+    assert not engine.backend.executor.submit(buffers[0].any).result()
+    assert run(engine, MESSAGES, PASSAGES, inspect=lambda decoding: buffers.append(decoding.workspace.kv)).answer.text
+    assert buffers[1] is buffers[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Collection, Generator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -118,4 +119,5 @@ class EmbeddedBackend:
     def _forget_prompts(self) -> None:
         self._prefixes.clear()
         if once.done(self, "runner"):
-            self.runner.release()
+            with suppress(RuntimeError):  # closing
+                self.executor.submit(self.runner.wipe)

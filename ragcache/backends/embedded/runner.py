@@ -26,7 +26,7 @@ INSPECTED_TOKENS = 32
 
 
 class Runner:
-    """All methods but `release` belong to the model's thread."""
+    """All methods belong to the model's thread."""
 
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, store: Store, prefixes: PrefixCache
@@ -76,12 +76,12 @@ class Runner:
                 self._prefixes.add(tokens[:exact], workspace.kv, epoch)
             if request.inspect:
                 request.inspect(decoding)
-            if epoch != self._prefixes.epoch:
-                self.release()
 
-    def release(self) -> None:
-        """Lets go of the last request's KV. A running request keeps its own reference."""
-        self._workspace = None
+    @torch.inference_mode()
+    def wipe(self) -> None:
+        """Erases what earlier requests left in the buffer."""
+        if self._workspace:
+            self._workspace.kv.zero_()
 
     def _prefill(self, request: Request, workspace: Workspace) -> tuple[Decoding, Reuse]:
         tokens, plan = request.tokens, request.plan
