@@ -29,7 +29,7 @@ from ragcache.engine import Engine
 from ragcache.options import Options
 from ragcache.prompt.recognise import Recogniser
 from ragcache.settings import DEFAULT_MODEL, EngineSettings
-from tests.sglang.server import PLUGIN, Server, free_port
+from tests.sglang.server import PLUGIN, benchmark_server, free_port
 
 STOCK, PLAIN = "stock SGLang", "plugin, plain request"
 
@@ -82,10 +82,8 @@ def main():
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stock = stack.enter_context(Server(model, folder / "stock", "--dtype", options.dtype, threads=os.cpu_count()))
-        plugin = stack.enter_context(
-            Server(model, folder / "plugin", *PLUGIN, "--dtype", options.dtype, threads=os.cpu_count())
-        )
+        stock = stack.enter_context(benchmark_server(model, folder / "stock", options.dtype))
+        plugin = stack.enter_context(benchmark_server(model, folder / "plugin", options.dtype, *PLUGIN))
         engine = stack.enter_context(closing(Engine(folder, "benchmark", EngineSettings(**plugin.settings))))
         servers = {STOCK: stock, PLAIN: plugin}
         peers = {name: partial(server.generate, new_tokens=1) for name, server in servers.items()}

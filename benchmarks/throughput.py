@@ -7,7 +7,6 @@ Each prompt draws its chunks from a Zipf distribution over all chunks of the fol
 """
 
 import argparse
-import os
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,7 @@ from ragcache.knowledge.chunker import split
 from ragcache.options import Options
 from ragcache.prompt.rag import rag_messages
 from ragcache.prompt.recognise import Recogniser
-from tests.sglang.server import PLUGIN, Server
+from tests.sglang.server import PLUGIN, benchmark_server
 from tests.support import SMALL_MODEL, word_vectors
 
 
@@ -64,7 +63,7 @@ def main():
 
     with (
         tempfile.TemporaryDirectory() as name,
-        Server(model, Path(name), *PLUGIN, "--dtype", options.dtype, threads=os.cpu_count()) as server,
+        benchmark_server(model, Path(name), options.dtype, *PLUGIN) as server,
     ):
 
         def cold(folder):

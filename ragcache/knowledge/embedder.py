@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from ragcache.errors import InputError
 from ragcache.knowledge.window import TokenWindow
+from ragcache.threads import on_brief_thread
 
 if TYPE_CHECKING:
     from sentence_transformers import SentenceTransformer
@@ -69,10 +71,12 @@ class ModelEmbedder:
         self._loaded: tuple[SentenceTransformer, TokenWindow] | None = None
 
     def passages(self, texts: list[str]) -> Vectors:
-        return np.asarray(self._load()[0].encode_document(texts, show_progress_bar=False), dtype=np.float32)
+        vectors = on_brief_thread(partial(self._load()[0].encode_document, texts, show_progress_bar=False))
+        return np.asarray(vectors, dtype=np.float32)
 
     def question(self, text: str) -> Vectors:
-        return np.asarray(self._load()[0].encode_query(text, show_progress_bar=False), dtype=np.float32)
+        vector = on_brief_thread(partial(self._load()[0].encode_query, text, show_progress_bar=False))
+        return np.asarray(vector, dtype=np.float32)
 
     def reads_whole(self, text: str) -> bool:
         return self._load()[1].holds(text)
@@ -83,13 +87,13 @@ class ModelEmbedder:
                 from sentence_transformers import SentenceTransformer
 
                 try:
-                    model = SentenceTransformer(self.name, device=self._device)
+                    model = on_brief_thread(partial(SentenceTransformer, self.name, device=self._device))
                 except (AssertionError, OSError, RuntimeError, ValueError) as error:  # torch asserts that it has CUDA
                     raise InputError(
                         f"The embedder {self.name} cannot be loaded ({type(error).__name__}): "
                         "give the name or folder of a sentence-transformers model, and a device that is there."
                     ) from error
                 # The first call sets the tokenizer's truncation, which must not happen on two threads at once.
-                model.encode_query("", show_progress_bar=False)
+                on_brief_thread(partial(model.encode_query, "", show_progress_bar=False))
                 self._loaded = model, TokenWindow(model.tokenizer, model.max_seq_length, model.prompts.values())
             return self._loaded

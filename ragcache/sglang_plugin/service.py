@@ -41,6 +41,12 @@ class Job:
         self.reply["error"] = " ".join(str(cause).split())[:300] or type(cause).__name__
 
 
+def _work_alone() -> None:
+    """Once a second thread has an OpenMP team, the scheduler's team sleeps between operations, and slows."""
+    torch.get_num_threads()  # PyTorch's first use on a thread would undo the setting
+    torch.set_num_threads(1)
+
+
 class Service:
     def __init__(self, model: SGLangModel, store: Store, info: dict[str, Any]) -> None:
         self.model, self.info, self.store = model, info, store
@@ -50,9 +56,9 @@ class Service:
         self._encoder = lru_cache(1)(partial(Encoder, model))
         self.worker = uuid.uuid4().hex
         self._exporting: set[Key] = set()
-        self._reader = ThreadPoolExecutor(8, "ragcache-read")
+        self._reader = ThreadPoolExecutor(8, "ragcache-read", _work_alone)
         # One thread, so that a listing or an erasure comes after every write that was asked for before it.
-        self._writer = ThreadPoolExecutor(1, "ragcache-write")
+        self._writer = ThreadPoolExecutor(1, "ragcache-write", _work_alone)
 
     def begin(self, spec: Spec) -> Future[Any]:
         """Starts what must be finished before the request runs: a plan's entries, or another operation's result."""

@@ -87,3 +87,9 @@ class Server:
             .raise_for_status()
             .json()
         )
+
+
+def benchmark_server(model, folder, dtype, *arguments):
+    """On every core, and with attention that a prefix hit makes cheaper."""
+    env = {"RAGCACHE_TEST_UNPADDED_ATTENTION": "1"}
+    return Server(model, folder, "--dtype", dtype, *arguments, threads=os.cpu_count(), env=env)

@@ -17,6 +17,7 @@ from ragcache.lazy import once
 from ragcache.settings import DEFAULT_MODEL, EngineSettings
 from ragcache.store.keys import Key, fingerprint
 from ragcache.store.tiers import Store, StoreSettings, open_store
+from ragcache.threads import on_brief_thread
 
 if TYPE_CHECKING:
     from ragcache.backends.embedded.runner import Runner
@@ -86,7 +87,7 @@ class EmbeddedBackend:
             if wanted := {key: tokens for key, tokens in keyed.items() if key not in self.store}:
                 entries = self.executor.submit(lambda: self.runner.encode(framing, list(wanted.values()))).result()
                 for key, entry in zip(wanted, entries, strict=True):
-                    self.store.put(key, entry)
+                    on_brief_thread(partial(self.store.put, key, entry))
 
     def publish(self, keys: Sequence[Key]) -> None:
         self.store.sync()
