@@ -70,7 +70,7 @@ class Binding:
     def _earlier(self, backend: str) -> Iterator[Engine]:
         """An engine as the manifest describes it. Its backend may be gone for good, so a failure is only logged."""
         known = self._folder.manifest
-        # A key that was given for one server is not sent to another.
+        # A key given beside one server's URL is not sent to another. Given without a URL, it is for the earlier ones.
         key = self._settings.backend_api_key if self._settings.backend in (backend, "embedded") else None
         settings = self._settings.model_copy(update={"model": known.model, "backend": backend, "backend_api_key": key})
         try:

@@ -70,7 +70,8 @@ def embedded_forms(point: models.Record, chunk: Chunk) -> list[str]:
 def has_flat_metadata(point: models.Record) -> bool:
     """Whether metadata is filtered by top-level keys, as in LlamaIndex, and not under `metadata`."""
     payload = point.payload or {}
-    return "page_content" not in payload and ("_node_content" in payload or not _as_dict(payload.get("metadata")))
+    nested = isinstance(payload.get("metadata"), dict) and "_node_content" not in payload
+    return not (nested or "page_content" in payload)
 
 
 def _node(payload: dict[str, Any]) -> dict[str, Any]:

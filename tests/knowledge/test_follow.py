@@ -170,10 +170,11 @@ def test_both_stock_stores_read_our_collection(open_rag, client):
     assert (node.text, node.metadata, node.node.ref_doc_id) == (paragraph(3), {"team": "it"}, "b")
 
 
-def test_filters_reach_nested_metadata_beside_a_text_field(open_rag):
+@pytest.mark.parametrize("public", [{"team": "hr"}, {}])
+def test_filters_reach_nested_metadata_beside_a_text_field(open_rag, public):
     client, texts = QdrantClient(":memory:"), [paragraph(1), paragraph(2)]
     client.create_collection("docs", models.VectorParams(size=64, distance="Cosine"))
-    payloads = [{"text": texts[0], "metadata": {"secret": 1}}, {"text": texts[1], "metadata": {"team": "hr"}}]
-    client.upload_collection("docs", embed(texts), payloads)
+    payloads = [{"text": texts[0], "metadata": {"secret": 1}}, {"text": texts[1], "metadata": public}]
+    client.upload_collection("docs", embed(texts), payloads, ids=[2, 1])  # the layout is read from the first
     rag = open_rag(qdrant=client, collection="docs")
     assert [hit.text for hit in rag.search("any", filter={"secret": None})] == [texts[1]]
