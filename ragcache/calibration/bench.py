@@ -1,9 +1,10 @@
 """The benchmark: every arm answers every question, beside full prefill, in one process."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import cycle
+from itertools import count
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -31,7 +32,7 @@ DEFAULT_ARMS = (
 
 @dataclass(frozen=True)
 class Arm:
-    """A policy or a control, written `name` or `name@ratio`.
+    """A policy or a control, written `name` or `name@ratio`. With `/N`, it answers each set's every Nth question.
 
     `uncached` is `auto` before any KV is stored, `random` picks tokens blindly, and `other-dtype` is full prefill in
     float32 where the model runs in 16 bits and in bfloat16 where it does not, which shows how much is noise.
@@ -40,17 +41,21 @@ class Arm:
     label: str
     name: str
     ratio: float | None
+    every: int
 
     @classmethod
     def parse(cls, label: str) -> Self:
-        name, _, ratio = label.partition("@")
+        policy, sampled, every = label.partition("/")
+        name, _, ratio = policy.partition("@")
+        if sampled and not re.fullmatch("[1-9][0-9]{0,8}", every):
+            raise InputError(f"In {label!r}, write a whole number behind the slash: /5 is every fifth question.")
         if name not in (known := (*get_args(Policy), *CONTROLS)):
             raise InputError(f"Unknown policy {name!r}. Use one of {', '.join(known)}.")
-        return cls(label, name, Options.parse({"ratio": ratio or None}).ratio)
+        return cls(label, name, Options.parse({"ratio": ratio or None}).ratio, int(every or 1))
 
 
 class Benchmark:
-    """`engine` must have a tenant of its own: each question's KV is stored for it, and erased afterwards."""
+    """`engine` must have a tenant of its own: a passage's KV is stored for it, and erased after its last use."""
 
     def __init__(self, engine: Engine, arms: Sequence[str], templates: Sequence[str], seed: int) -> None:
         self._engine, self._templates, self._seed = engine, list(templates), seed
@@ -75,18 +80,28 @@ class Benchmark:
         }
         journal = Journal(path, settings)
         rows = {row["id"]: row for row in journal.rows}
-        # Templates take turns within each set, or as many sets as templates would each get only one.
-        turns = {question.set: cycle(self._templates) for question in questions}
-        templates = [next(turns[question.set]) for question in questions]
+        # Turns are counted within each set, or as many sets as templates would each get only one.
+        counters = {question.set: count() for question in questions}
+        turns = [next(counters[question.set]) for question in questions]
+        templates = [self._templates[turn % len(self._templates)] for turn in turns]
         ids = [digest(asdict(question), template) for question, template in zip(questions, templates, strict=True)]
         if set(ids) - rows.keys():
             self._warm_up(questions[0])
-        for name, question, template in zip(ids, questions, templates, strict=True):
-            if name not in rows:
-                rows[name] = {"id": name} | self._measure(question, template)
-                journal.add(rows[name])
-            progress()
+        last_uses = {span_id(text): index for index, question in enumerate(questions) for text in question.passages}
+        try:
+            for index, (name, question, template) in enumerate(zip(ids, questions, templates, strict=True)):
+                if name not in rows:
+                    arms = [arm for arm in self._arms if turns[index] % arm.every == 0]
+                    self._keep_only({span for span, last in last_uses.items() if last >= index})
+                    rows[name] = {"id": name} | self._measure(question, template, arms)
+                    journal.add(rows[name])
+                progress()
+        finally:
+            self._keep_only(set())
         return [rows[name] for name in ids]
+
+    def _keep_only(self, spans: set[str]) -> None:
+        self._engine.drop(self._engine.held().keys() - spans)
 
     def _warm_up(self, question: Question) -> None:
         settings = self._engine.settings
@@ -98,9 +113,9 @@ class Benchmark:
                 self._plain["other-dtype"] = PlainTransformers(self._engine, device, other)
         elif any(arm.name == "other-dtype" for arm in self._arms):
             raise InputError("The other-dtype control needs the embedded backend. Leave it out.")
-        self._measure(replace(question, passages=[question.passages[0][:200]]), self._templates[0])
+        self._measure(replace(question, passages=[question.passages[0][:200]]), self._templates[0], self._arms)
 
-    def _measure(self, question: Question, template: str) -> dict[str, Any]:
+    def _measure(self, question: Question, template: str, arms: Sequence[Arm]) -> dict[str, Any]:
         engine, passages = self._engine, question.shuffled(self._seed)
         messages = short_answer_prompt(template, question.text, passages)
         teacher: Teacher | None = None
@@ -109,25 +124,21 @@ class Benchmark:
         else:
             full = run_engine(engine, messages, (), None, policy="exact")
         trials = {FULL: full}
-        try:
-            trials |= {
-                arm.label: self._try(arm, messages, passages, teacher) for arm in self._arms if arm.name == "uncached"
-            }
-            started = time.perf_counter()
-            ingested = engine.compute(passages)
-            ingest_ms = (time.perf_counter() - started) * 1000
-            trials |= {
-                arm.label: self._try(arm, messages, passages, teacher) for arm in self._arms if arm.label not in trials
-            }
-        finally:
-            engine.drop([span_id(passage) for passage in passages])
-        arms = {label: asdict(trial) | {"f1": f1(trial.text, question.answers)} for label, trial in trials.items()}
+        for arm in arms:
+            if arm.name == "uncached":
+                self._keep_only(set())
+                trials[arm.label] = self._try(arm, messages, passages, teacher)
+        started = time.perf_counter()
+        ingested = engine.compute(passages)
+        ingest_ms = (time.perf_counter() - started) * 1000
+        trials |= {arm.label: self._try(arm, messages, passages, teacher) for arm in arms if arm.label not in trials}
+        scored = {label: asdict(trial) | {"f1": f1(trial.text, question.answers)} for label, trial in trials.items()}
         return {
             "set": question.set,
             "template": template,
             "ingest_tokens": ingested,
             "ingest_ms": ingest_ms,
-            "arms": arms,
+            "arms": scored,
         }
 
     def _try(self, arm: Arm, messages: list[Message], passages: list[str], teacher: Teacher | None) -> Trial:

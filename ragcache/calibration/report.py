@@ -18,6 +18,7 @@ Row = dict[str, Any]
 class ArmSummary:
     """Ratios are to full prefill on the same questions."""
 
+    questions: int
     ttft_ms: float
     speedup: Estimate | None
     recomputed_share: float
@@ -45,7 +46,7 @@ def summarise(rows: Sequence[Row]) -> Summary:
         len(rows),
         fmean(_column(full, "prompt_tokens")),
         ingest_rate / (_total(full, "prompt_tokens") / _total(full, "ttft_ms")),
-        {label: _compare([row["arms"][label] for row in rows], full) for label in rows[0]["arms"]},
+        {label: _compare(label, rows) for label in dict.fromkeys(label for row in rows for label in row["arms"])},
     )
 
 
@@ -55,13 +56,15 @@ def summarise_by(rows: Sequence[Row], field: str) -> dict[str, Summary]:
     }
 
 
-def _compare(arm: Sequence[Row], full: Sequence[Row]) -> ArmSummary:
-    pairs = list(zip(arm, full, strict=True))
+def _compare(label: str, rows: Sequence[Row]) -> ArmSummary:
+    pairs = [(row["arms"][label], row["arms"][FULL]) for row in rows if label in row["arms"]]
+    arm, full = zip(*pairs, strict=True)
     where_right = [ours["f1"] for ours, theirs in pairs if theirs["f1"] == 1]
     decoded = [pair for pair in pairs if all(side["decode_steps"] for side in pair)]
     ours, theirs = ([pair[side]["decode_ms"] / pair[side]["decode_steps"] for pair in decoded] for side in (0, 1))
     recomputed = _total(arm, "recomputed_tokens")
     return ArmSummary(
+        questions=len(pairs),
         ttft_ms=median(_column(arm, "ttft_ms")),
         speedup=paired_ratio(_column(full, "ttft_ms"), _column(arm, "ttft_ms")),
         recomputed_share=recomputed and recomputed / (recomputed + _total(arm, "reused_tokens")),

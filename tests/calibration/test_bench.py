@@ -29,9 +29,20 @@ def test_a_run_resumes_and_refuses_other_settings(ragcache, question_file, tmp_p
         ragcache(*command, "--policy", "block")
 
 
-@pytest.mark.parametrize("option", [("--policy", "best"), ("--policy", "block@2"), ("--template", "none")])
+def test_a_policy_can_answer_a_sample_and_uncached_never_finds_kv(ragcache, question_file, tmp_path):
+    options = "--policy", "block", "--policy", "uncached/2", "--limit", 3, "--json"
+    arms = json.loads(ragcache("bench", question_file, *options).stdout)["pooled"]["arms"]
+    assert {label: arm["questions"] for label, arm in arms.items()} == {FULL: 3, "uncached/2": 2, "block": 3}
+    rows = [json.loads(line) for line in (tmp_path / "ragcache-bench/results.jsonl").read_text().splitlines()[1:]]
+    assert [row["arms"]["uncached/2"]["reused_tokens"] for row in rows[::2]] == [0, 0]
+    assert all(row["arms"]["block"]["reused_tokens"] for row in rows)
+
+
+@pytest.mark.parametrize(
+    "option", [("--policy", "best"), ("--policy", "block@2"), ("--policy", "block/0"), ("--template", "none")]
+)
 def test_a_bad_option_is_named(ragcache, option):
-    with pytest.raises(InputError, match=r"best|ratio|none"):
+    with pytest.raises(InputError, match=r"best|ratio|slash|none"):
         ragcache("bench", *option)
 
 

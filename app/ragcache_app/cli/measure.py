@@ -27,7 +27,11 @@ def bench(
     as_json: Json = False,
     policies: Annotated[
         list[str] | None,
-        typer.Option("--policy", metavar="NAME[@RATIO]", help="Repeatable. Default: every policy and two controls."),
+        typer.Option(
+            "--policy",
+            metavar="NAME[@RATIO][/N]",
+            help="Repeatable. /N: on every Nth question. Default: every policy and two controls.",
+        ),
     ] = None,
     templates: Annotated[
         list[str] | None,
