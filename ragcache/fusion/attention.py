@@ -45,6 +45,10 @@ class TiledAttention:
             self._masks.append((first, torch.zeros_like(hidden, dtype=model.dtype).masked_fill_(hidden, -torch.inf)))
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        if self._attend is _tile_by_products:
+            # Softmax ignores a shift. Measured from the first key, which draws much of the attention, the logits that
+            # matter are small enough for 16 bits, however large a bias the keys share.
+            keys = keys - keys[:, :1]
         parts = []
         for tile, (first, mask) in zip(queries.split(self._sizes, 1), self._masks, strict=True):
             end = first + mask.shape[1]
@@ -58,9 +62,7 @@ def _tile_fused(queries: Tensor, keys: Tensor, values: Tensor, scale: float, mas
 
 
 def _tile_by_products(queries: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor) -> Tensor:
-    # Softmax ignores a shift. Measured from the first key, which draws much of the attention, the logits that matter
-    # are small enough for 16 bits, however large a bias the keys share.
-    logits = (queries * scale).reshape(len(keys), -1, queries.shape[-1]) @ (keys - keys[:, :1]).mT
+    logits = (queries * scale).reshape(len(keys), -1, queries.shape[-1]) @ keys.mT
     logits.view(len(queries), len(mask), -1)[..., -mask.shape[1] :] += mask
     return (torch.softmax(logits, -1, out=logits) @ values).view(queries.shape)
 
