@@ -1,5 +1,6 @@
 """Compares stored KV with a full prefill's, to learn a model's drift and which layers find the answer."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,8 @@ from ragcache.options import Options
 from ragcache.prompt.recognise import Recogniser
 
 CRITICAL_LAYERS = 3
+DEEPEST_SHARE = 0.75
+"""The probe stops at the deepest critical layer, and those past this part of the model rank no better."""
 DISTANCE_POWERS = (0.0, 0.5)
 TOP_SHARE = 0.1
 MAX_OCCURRENCES = 4
@@ -42,7 +45,8 @@ def observe(engine: Engine, case: Case) -> Row:
         answer = Teacher.continuing(decoding, engine.backend.checkpoint).tokens
         context = Context(decoding.model, decoding.workspace, tokens, pieces[0].start, pieces)
         if (wanted := _answer_tokens(context.tokens[context.placed], answer)).any():
-            scores = question_attention(context, plan.question, range(context.model.layers)).cpu()
+            candidates = range(math.ceil(DEEPEST_SHARE * context.model.layers))
+            scores = question_attention(context, plan.question, candidates).cpu()
             weighted = (by_distance(scores, context.placed, len(tokens), power) for power in DISTANCE_POWERS)
             row["found"].append(
                 [

@@ -7,6 +7,7 @@ from torch import Tensor
 
 LONGEST = 64
 """A longer sentence is scored in parts."""
+OWN_WEIGHT = 0.5
 
 
 def by_distance(scores: Tensor, positions: Tensor, length: int, power: float) -> Tensor:
@@ -20,6 +21,7 @@ def by_distance(scores: Tensor, positions: Tensor, length: int, power: float) ->
 def by_sentence(scores: Tensor, positions: Tensor, sentences: Sequence[int]) -> Tensor:
     """Gives each token its sentence's mean score: one repaired without its neighbours still reads their stale KV.
 
+    Part of its own score is added, so that a token which draws much attention is repaired in any sentence.
     `positions` are on the host; `sentences` are where each begins.
     """
     index = torch.arange(len(positions))
@@ -32,4 +34,4 @@ def by_sentence(scores: Tensor, positions: Tensor, sentences: Sequence[int]) -> 
     # Summed in a table, since `index_add` on CUDA rounds differently each time and all ranks must choose alike.
     table = scores.new_zeros(len(lengths), LONGEST)
     table[rows, columns] = scores
-    return (table.sum(1) / lengths)[rows] + scores / 1000  # within the last sentence that fits, the best go first
+    return (table.sum(1) / lengths)[rows] + OWN_WEIGHT * scores

@@ -7,8 +7,8 @@ from ragcache.fusion.ranking import LONGEST, by_distance, by_sentence
 def test_a_sentence_ends_at_the_next_one_at_a_gap_or_at_the_longest():
     positions = torch.tensor([3, 4, 5, 6, *range(9, 10 + LONGEST)])
     scores = torch.tensor([1.0, 3, 5, 9, *[4] * LONGEST, 1])
-    means = [2, 2, 7, 7, *[4] * LONGEST, 1]
-    assert by_sentence(scores, positions, [0, 5, 8]).tolist() == pytest.approx(means, abs=0.01)
+    means = torch.tensor([2, 2, 7, 7, *[4] * LONGEST, 1])
+    assert by_sentence(scores, positions, [0, 5, 8]).tolist() == pytest.approx((means + scores / 2).tolist())
 
 
 def test_distance_weights_favour_the_tokens_far_from_the_end():
