@@ -24,8 +24,8 @@ class Checkpoint:
     def __init__(self, name: str) -> None:
         self.name = name
         self._local = Path(name).is_dir()
-        with self._loading():
-            self.folder = Path(name if self._local else str(snapshot_download(name, allow_patterns=_SMALL_FILES)))
+        with self.loading():
+            self.folder = Path(name if self._local else self._download(_SMALL_FILES))
             self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
             if self.config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
                 raise ValueError(f"{self.config.model_type} is not a causal language model")
@@ -38,9 +38,9 @@ class Checkpoint:
     @cached_property
     def weights_id(self) -> str:
         """Downloads the weights, of the revision that the other files came from."""
-        with self._loading():
+        with self.loading():
             if not self._local:
-                snapshot_download(self.name, revision=self.folder.name, allow_patterns=_WEIGHT_FILES)
+                self._download(_WEIGHT_FILES, self.folder.name)
             return weights_id(self.folder)
 
     @cached_property
@@ -52,12 +52,16 @@ class Checkpoint:
         return frozenset(token for token in tokens if token is not None)
 
     @contextmanager
-    def _loading(self) -> Iterator[None]:
+    def loading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().splitlines()[0]
+        except Exception as error:  # the hub, its HTTP client, transformers and safetensors share no base class
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise InputError(
                 f"Cannot load the model {self.name!r} ({cause}). "
                 "Give a Hugging Face name that this machine can reach, or a folder with safetensors weights."
             ) from error
+
+    def _download(self, files: list[str], revision: str | None = None) -> str:
+        """Leaves out subfolders' configurations: offline, the hub refuses a cached model that lacks any match."""
+        return str(snapshot_download(self.name, revision=revision, allow_patterns=files, ignore_patterns="*/*.json"))

@@ -1,5 +1,6 @@
 import itertools
 import os
+import socket
 
 import pytest
 import torch
@@ -38,3 +39,14 @@ def make_engine(tmp_path, tiny_model):
     yield make
     for engine in engines:
         engine.close()
+
+
+@pytest.fixture
+def refusing_proxy(monkeypatch):
+    """The environment names a proxy, for every host, at which nothing listens."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{reserved.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        yield

@@ -13,6 +13,7 @@ from qdrant_client.common.client_exceptions import QdrantException
 from qdrant_client.http.exceptions import ApiException, UnexpectedResponse
 from qdrant_client.local.qdrant_local import QdrantLocal
 
+from ragcache.addresses import follows_environment
 from ragcache.errors import BackendError, InputError, LockedError, StorageError
 
 _SERVER_PAGE = 512
@@ -36,7 +37,13 @@ class Qdrant:
     @classmethod
     def at_url(cls, url: str, api_key: str | None) -> "Qdrant":
         try:
-            client = QdrantClient(url=url, api_key=api_key, timeout=_TIMEOUT_SECONDS, check_compatibility=False)
+            client = QdrantClient(
+                url=url,
+                api_key=api_key,
+                timeout=_TIMEOUT_SECONDS,
+                check_compatibility=False,
+                trust_env=follows_environment(url),
+            )
         except ValueError as error:
             raise InputError(f"{url} is not a Qdrant URL: write it like http://localhost:6333.") from error
         return cls(client, borrowed=False)

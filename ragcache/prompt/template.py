@@ -4,7 +4,6 @@ import re
 import secrets
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -29,6 +28,9 @@ A chunk in a prompt usually follows other passages, and its KV is nearer the tru
 """
 
 ANCHOR_INSTRUCTION = "\n\nRepeat the passage above:"
+
+_FIXED_DATE = "{% macro strftime_now(format) %}01 Jan 2025{% endmacro %}{{ '' }}"
+"""Some templates print the date, and keys must not change daily. transformers passes no function to a template."""
 
 
 class Rendered(NamedTuple):
@@ -95,8 +97,8 @@ def framing(tokeniser: Tokeniser) -> Framing:
     if tokeniser.tokenizer.chat_template:
         turn = tokeniser.tokenizer.apply_chat_template(
             [{"role": "user", "content": f"{LEAD_IN}\0"}],
+            chat_template=_FIXED_DATE + tokeniser.tokenizer.get_chat_template(),
             tokenize=False,
-            strftime_now=datetime(2025, 1, 1).strftime,  # some templates print the date; keys must not change daily
         )
         text, opening = turn.partition("\0")[0], []
     # Followed by a word, as it will be: white space at the very end of a text is tokenised differently.

@@ -13,6 +13,7 @@ from typing import Any
 import httpx
 
 from ragcache import errors
+from ragcache.addresses import follows_environment
 from ragcache.errors import BackendError, InputError, RagCacheError
 from ragcache.remote import door
 
@@ -50,16 +51,20 @@ class Connection:
         self.place, self._opened = place, ExitStack()
         # The server closes an idle connection after five seconds; reusing one just then would fail the call.
         limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
+        route: dict[str, Any]
         if isinstance(place, Path):
             address = self._opened.enter_context(door.address(place))
-            route = {"base_url": "http://localhost", "transport": httpx.HTTPTransport(uds=address, limits=limits)}
+            url, route = "http://localhost", {"transport": httpx.HTTPTransport(uds=address, limits=limits)}
         elif "@" in place:
             raise InputError("Keep credentials out of the server's URL: set RAGCACHE_API_KEY instead.")
         else:
             key = (api_key or os.environ.get("RAGCACHE_API_KEY", "")).strip()
-            route = {"base_url": place, "headers": {"Authorization": f"Bearer {key}".encode()} if key else {}}
+            url, route = place, {"headers": {"Authorization": f"Bearer {key}".encode()} if key else {}}
+        timeout = httpx.Timeout(None, connect=CONNECT_SECONDS)
         try:
-            client = httpx.Client(timeout=httpx.Timeout(None, connect=CONNECT_SECONDS), limits=limits, **route)  # type: ignore[arg-type]
+            client = httpx.Client(
+                base_url=url, timeout=timeout, limits=limits, trust_env=follows_environment(url), **route
+            )
         except httpx.InvalidURL as error:
             raise InputError(f"{place} is not a URL ({error}): write it like http://127.0.0.1:8000.") from None
         self._client = self._opened.enter_context(client)

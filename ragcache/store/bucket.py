@@ -17,6 +17,7 @@ from ragcache.errors import InputError
 
 PAUSE_SECONDS = 10.0
 PIECE_BYTES = 2**18
+LONGEST_REQUEST = "120s"
 
 _CAUSE = re.compile(
     r"(?<=<Code>)\w+|status code: \d+|Connection re\w+|TimedOut|dns error|Permission denied|No space left"
@@ -68,7 +69,7 @@ class Bucket:
 
     def put(self, path: str, data: bytes) -> None:
         with self._failures():  # in one request, so that a killed writer leaves no parts behind
-            self._store.put(path, data, use_multipart=False)
+            self._uploads.put(path, data, use_multipart=False)
 
     def create(self, path: str, data: bytes) -> bool:
         """False if the object exists."""
@@ -89,6 +90,14 @@ class Bucket:
 
     @cached_property
     def _store(self) -> Any:
+        return self._connect(read_timeout="10s")
+
+    @cached_property
+    def _uploads(self) -> Any:
+        """obstore's read timeout also runs while a body is being sent, and would end a large entry's upload."""
+        return self._connect(read_timeout=LONGEST_REQUEST)
+
+    def _connect(self, read_timeout: str) -> Any:
         if self._parts.scheme == "file":
             folder = Path(unquote(self._parts.path))
             if self.must_exist and not folder.is_dir():
@@ -97,7 +106,12 @@ class Bucket:
             return LocalStore(folder, automatic_cleanup=True)
         return from_url(
             self.url,
-            client_options={"allow_http": True, "connect_timeout": "2s", "read_timeout": "10s", "timeout": "120s"},
+            client_options={
+                "allow_http": True,
+                "connect_timeout": "2s",
+                "read_timeout": read_timeout,
+                "timeout": LONGEST_REQUEST,
+            },
             retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=5)},
         )
 

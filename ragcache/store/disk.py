@@ -2,9 +2,12 @@
 
 import errno
 import io
+import logging
 import shutil
+import sqlite3
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,8 @@ import diskcache
 
 from ragcache.store.keys import Key
 from ragcache.store.rank import DISK_HORIZON, combined
+
+logger = logging.getLogger(__name__)
 
 RESERVE = 2**30
 """Bytes of the disk that KV never takes, whatever the budget."""
@@ -44,10 +49,15 @@ class DiskTier:
         self.folder = folder
         self.budget = budget
         self.evictions = 0
-        # diskcache evicts ten entries at a time whatever their size, so eviction is done here, by bytes.
-        self._cache = diskcache.Cache(str(folder), disk=_Files, eviction_policy="none", cull_limit=0)
-        self._cache._sql("CREATE INDEX IF NOT EXISTS by_rank ON Cache (access_time)")
-        self._sweep()
+        try:
+            self._open()
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+                raise
+            logger.warning("The index of %s is damaged, so its KV will be computed again.", folder)
+            for file in folder.glob(f"{diskcache.core.DBNAME}*"):
+                file.unlink(missing_ok=True)
+            self._open()
 
     def path(self, key: Key) -> Path | None:
         return self._path(str(key)) if str(key) in self._cache else None
@@ -55,7 +65,7 @@ class DiskTier:
     def put(self, key: Key, data: bytes | bytearray) -> None:
         if len(data) > self.budget:
             return
-        with self._cache.transact(retry=True):
+        with self._transaction():
             self._delete([str(key)])
             while self.nbytes + len(data) > self.budget:
                 unpinned = "SELECT key FROM Cache WHERE IFNULL(tag, 0) < ? ORDER BY access_time LIMIT 1"
@@ -72,14 +82,14 @@ class DiskTier:
                 raise
 
     def touch(self, keys: Iterable[Key]) -> None:
-        with self._cache.transact(retry=True):
+        with self._transaction():
             for name in map(str, keys):
                 for (rank,) in self._cache._sql("SELECT access_time FROM Cache WHERE key = ?", (name,)).fetchall():
                     raised = combined(rank, time.time(), DISK_HORIZON)
                     self._cache._sql("UPDATE Cache SET access_time = ? WHERE key = ?", (raised, name))
 
     def pin(self, keys: Iterable[Key], until: float) -> None:
-        with self._cache.transact(retry=True):
+        with self._transaction():
             for key in keys:
                 self._cache._sql("UPDATE Cache SET tag = ? WHERE key = ?", (until, str(key)))
 
@@ -87,7 +97,7 @@ class DiskTier:
         return dict(self._cache._sql("SELECT key, access_time FROM Cache").fetchall())
 
     def delete(self, keys: Iterable[Key]) -> None:
-        with self._cache.transact(retry=True):
+        with self._transaction():
             self._delete(map(str, keys))
 
     def sizes(self, tenant: str | None) -> dict[Key, int]:
@@ -104,6 +114,21 @@ class DiskTier:
 
     def close(self) -> None:
         self._cache.close()
+
+    def _open(self) -> None:
+        # diskcache evicts ten entries at a time whatever their size, so eviction is done here, by bytes.
+        self._cache = diskcache.Cache(str(self.folder), disk=_Files, eviction_policy="none", cull_limit=0)
+        self._cache._sql("CREATE INDEX IF NOT EXISTS by_rank ON Cache (access_time)")
+        self._sweep()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        """Waits a minute for another writer. With `retry`, diskcache would spin for ever on a read-only disk."""
+        try:
+            with self._cache.transact():
+                yield
+        except diskcache.Timeout:
+            raise OSError("the index of stored KV is locked or cannot be written") from None
 
     def _free(self) -> int:
         return shutil.disk_usage(self.folder).free - RESERVE
@@ -122,7 +147,7 @@ class DiskTier:
 
     def _sweep(self) -> None:
         """Makes the files and the index agree."""
-        with self._cache.transact(retry=True):
+        with self._transaction():
             indexed = {self._path(name): name for name in self._names("SELECT key FROM Cache")}
             present = set(self.folder.glob(_ENTRY_FILES))
             for path in present - indexed.keys():

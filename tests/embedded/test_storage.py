@@ -4,11 +4,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from ragcache import InputError
 from ragcache.fusion.placement import Placement
 from ragcache.fusion.plan import Recipe
 from ragcache.prompt.rag import rag_messages
 from ragcache.store.keys import span_id
-from tests.support import logits_and_answer, passage, run
+from tests.support import logits_and_answer, passage, run, save_tiny_model
 
 PASSAGES = [passage(seed, 60) for seed in range(3)]
 MESSAGES = rag_messages("Which one?", PASSAGES[::-1])
@@ -88,3 +89,11 @@ def test_an_erasure_wipes_the_last_requests_kv_and_keeps_its_buffer(engines):
     assert not engine.backend.executor.submit(buffers[0].any).result()
     assert run(engine, MESSAGES, PASSAGES, inspect=lambda decoding: buffers.append(decoding.workspace.kv)).answer.text
     assert buffers[1] is buffers[0]
+
+
+def test_weights_that_are_cut_short_get_a_clear_error(make_engine, tmp_path):
+    model = save_tiny_model(tmp_path / "model")
+    weights = tmp_path / "model/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(InputError, match="Cannot load the model"):
+        make_engine(model=model).warm_up()

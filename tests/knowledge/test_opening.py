@@ -157,3 +157,7 @@ def test_another_servers_collection_of_the_same_name_erases_nothing(open_rag, se
     with pytest.raises(InputError, match="use another folder"):
         open_rag(**other)
     assert held(open_rag(**server)) == before
+
+
+def test_a_qdrant_on_loopback_is_not_reached_through_a_proxy(open_rag, stand_in, refusing_proxy):
+    assert open_rag(qdrant=stand_in.url, qdrant_api_key=API_KEY).status().documents == 0

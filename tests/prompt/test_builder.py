@@ -1,3 +1,5 @@
+from datetime import date
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -74,3 +76,11 @@ def test_a_lone_surrogate_is_replaced(builder):
 def test_a_bad_prompt_is_named(builder, source, cause):
     with pytest.raises(InputError, match=cause):
         build(builder, source)
+
+
+def test_a_template_that_prints_the_date_gives_one_lead_in_and_todays_prompt():
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    tokenizer.chat_template = "Today: {{ strftime_now('%Y') }}\n" + tokenizer.chat_template
+    dated = PromptBuilder(Tokeniser(tokenizer), None, 2048, 2048)
+    assert tokenizer.decode(dated.framing.lead_in).startswith("Today: 01 Jan 2025\n<|im_start|>")
+    assert build(dated, [{"role": "user", "content": "Why?"}]).text.startswith(f"Today: {date.today().year}\n")

@@ -9,6 +9,7 @@ from openai.types.chat import ChatCompletion
 from ragcache.errors import BackendError
 from tests.connectors.support import script
 from tests.knowledge.support import article, paragraph
+from tests.server.support import ROOT
 
 QUESTION = [{"role": "user", "content": f"Read this.\n\n{paragraph(3)}\n\n{paragraph(1)}\n\nWhat is it about?"}]
 FUSED = {"policy": "block", "prefix_cache": False}
@@ -109,3 +110,10 @@ def test_a_backend_failure_reaches_the_client(api, rag, monkeypatch):
     assert raised.value.status_code == 502
     with pytest.raises(openai.APIError, match="SGLang is down"):
         list(chat(api, stream=True))
+
+
+def test_the_manuals_example_runs(url):
+    page = (ROOT / "docs/server.md").read_text()
+    example, names = page.partition("```python\n")[2].partition("```")[0], {}
+    exec(example.replace("http://127.0.0.1:8000", url), names)
+    assert names["reply"].ragcache["fresh_tokens"] == names["reply"].usage.prompt_tokens

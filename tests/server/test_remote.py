@@ -138,3 +138,8 @@ def test_the_socket_is_private_and_a_dead_one_is_passed_over(tmp_path, tiny_mode
             RagCache(folder)
         with RemoteRagCache(folder) as late, pytest.raises(BackendError, match="check that it runs"):
             late.status()
+
+
+def test_a_server_on_loopback_is_not_reached_through_a_proxy(url, refusing_proxy):
+    with RagCache(url) as remote:
+        assert remote.status().documents == 1

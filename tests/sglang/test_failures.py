@@ -21,7 +21,7 @@ def test_a_server_that_is_down(make_engine):
         make_engine(backend=f"http://127.0.0.1:{free_port()}").verify()
 
 
-def test_a_server_that_never_answers(make_engine):
+def test_a_server_that_never_answers_and_is_not_reached_through_a_proxy(make_engine, refusing_proxy):
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(BackendError, match="did not answer in time"):
         make_engine(backend=f"http://127.0.0.1:{silent.getsockname()[1]}", backend_timeout=0.2).verify()
 

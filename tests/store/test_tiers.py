@@ -156,3 +156,22 @@ def test_used_entries_reach_the_device_tier_and_erasure_does_too(store):
         assert (figures["lookups"]["device"], figures["evictions"]["device"]) == (1, 1)
         tiers.drop(TENANT, [key(2).span])
         assert (tiers.figures()["bytes"]["device"], key(2) in tiers) == (MEMORY_BYTES, False)
+
+
+def test_a_damaged_index_costs_only_the_stored_kv(store, tmp_path):
+    with store() as first:
+        fill(first, 2)
+    (tmp_path / "kv/cache.db").write_bytes(b"not a database" * 100)
+    with store() as second:
+        assert second.lacking([key(0), key(1)]) == [key(0), key(1)]
+        assert not list(tmp_path.glob("kv/*.safetensors"))
+        fill(second, 1)
+        assert second.disk.path(key(0))
+
+
+def test_an_erasure_fails_when_the_index_cannot_be_written(store):
+    with store() as opened:
+        fill(opened, 1)
+        opened.disk._cache._sql("PRAGMA query_only = ON")
+        with pytest.raises(OSError, match="cannot be written"):
+            opened.drop(TENANT, [key(0).span])

@@ -1,15 +1,14 @@
 """Who may use a network address: it stands in front of every route, the page and the docs included."""
 
 import base64
-import ipaddress
 import secrets
 from contextlib import suppress
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ragcache.addresses import is_loopback
 from ragcache_app.server.errors import refusal
 
 
@@ -23,7 +22,8 @@ class Guard:
     def _refusal(self, scope: Scope) -> Response | None:
         headers = Headers(scope=scope)
         host = headers.get("host", "").lower()
-        if self._loopback and not _names_loopback(host):  # a web page can point its own name at 127.0.0.1
+        # A web page can point its own name at 127.0.0.1.
+        if self._loopback and ("@" in host or not is_loopback(f"//{host}")):
             return refusal(403, "This server answers only as localhost or 127.0.0.1.")
         # Also with a key, which a browser that has signed in would send for any page that asks.
         if headers.get("origin", f"http://{host}").lower() not in (f"http://{host}", f"https://{host}"):
@@ -34,13 +34,6 @@ class Guard:
                 advice = "Send the API key (RAGCACHE_API_KEY) as a bearer token, or in a browser as the password."
                 return refusal(401, advice, {"WWW-Authenticate": 'Basic realm="ragcache", charset="UTF-8"'})
         return None
-
-
-def _names_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        name = urlsplit(f"//{host}").hostname or ""
-        return "@" not in host and (name == "localhost" or ipaddress.ip_address(name).is_loopback)
-    return False
 
 
 def _offered_key(authorization: str) -> bytes:

@@ -28,7 +28,8 @@ AttentionInterface.register(ATTENTION, _attention)  # with no mask function of t
 def load_network(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
     """The stock transformers model."""
     _ = checkpoint.weights_id  # downloads them
-    network: Any = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=dtype, trust_remote_code=False)
+    with checkpoint.loading():
+        network: Any = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=dtype, trust_remote_code=False)
     return network.to(device).requires_grad_(False)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import httpx
 
+from ragcache.addresses import follows_environment
 from ragcache.errors import BackendError, InputError
 from ragcache.settings import EngineSettings
 from ragcache.sglang_plugin.wire import FIELD, MARK, SGLANG_VERSION, Spec
@@ -38,6 +39,7 @@ class Connection:
         try:
             self._client = httpx.Client(
                 base_url=self.url,
+                trust_env=follows_environment(self.url),
                 headers={"Authorization": f"Bearer {key.get_secret_value()}"} if key else {},
                 timeout=httpx.Timeout(settings.backend_timeout, connect=CONNECT_SECONDS),
                 # SGLang closes an idle connection after five seconds; reusing one just then would fail the request.
