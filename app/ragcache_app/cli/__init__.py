@@ -1,5 +1,6 @@
 """The `ragcache` command. Commands import what is heavy when they run, so that `--help` is quick."""
 
+import gc
 import logging
 import os
 import signal
@@ -33,6 +34,7 @@ app.command()(measure.check)
 
 def main() -> None:
     """Exit status: 0 done, 1 some input or service failed, 2 wrong use."""
+    gc.set_threshold(100_000)  # or importing PyTorch and transformers spends a second looking for garbage
     logging.basicConfig(format="%(message)s")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as cleanly as for Ctrl-C
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
