@@ -1,4 +1,4 @@
-"""The benchmark: every arm answers every question, beside full prefill, in one process."""
+"""The benchmark: each arm answers the questions, or a sample of them, beside full prefill, in one process."""
 
 import re
 import time
