@@ -13,8 +13,8 @@ def is_loopback(url: str) -> bool:
 
 
 def follows_environment(url: str) -> bool:
-    """httpx's `trust_env`. It would hand even a request for 127.0.0.1, with its key and text, to `HTTP_PROXY`.
+    """Whether to heed proxy settings. Clients hand even a request for 127.0.0.1, key and all, to `HTTP_PROXY`.
 
-    HTTPS keeps it, for `SSL_CERT_FILE`; a proxy cannot read that.
+    HTTPS heeds them, since httpx ties `SSL_CERT_FILE` to them; a proxy cannot read that traffic.
     """
     return not (url.startswith("http://") and is_loopback(url))

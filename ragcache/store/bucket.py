@@ -1,5 +1,6 @@
 """An object store, through obstore. It fails with OSError, in words that hold no credential."""
 
+import os
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -7,13 +8,17 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import LocalStore, from_url
 
+from ragcache.addresses import follows_environment
 from ragcache.errors import InputError
+
+if TYPE_CHECKING:
+    from obstore.store import ClientConfig, RetryConfig
 
 PAUSE_SECONDS = 10.0
 PIECE_BYTES = 2**18
@@ -23,6 +28,12 @@ _CAUSE = re.compile(
     r"(?<=<Code>)\w+|status code: \d+|Connection re\w+|TimedOut|dns error|Permission denied|No space left"
 )
 """All that is repeated of an error: a refusal may quote the access key and the signature."""
+
+_ENDPOINT_VARIABLES = {
+    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    "gs": ("GOOGLE_BASE_URL",),
+    "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+}
 
 
 class Listed(NamedTuple):
@@ -37,7 +48,7 @@ class Bucket:
         self._parts = parts = urlsplit(url)
         if "@" in parts.netloc or parts.query:
             raise InputError("Keep credentials out of the shared store's URL. Set AWS_ACCESS_KEY_ID and the like.")
-        if parts.scheme not in ("s3", "gs", "az", "file") or bool(parts.netloc) == (parts.scheme == "file"):
+        if parts.scheme not in (*_ENDPOINT_VARIABLES, "file") or bool(parts.netloc) == (parts.scheme == "file"):
             raise InputError("Write the shared store as s3://bucket/prefix, gs://..., az://... or file:///folder.")
         self.url = url
         self.must_exist = False
@@ -104,16 +115,18 @@ class Bucket:
                 raise NotADirectoryError
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             return LocalStore(folder, automatic_cleanup=True)
-        return from_url(
-            self.url,
-            client_options={
-                "allow_http": True,
-                "connect_timeout": "2s",
-                "read_timeout": read_timeout,
-                "timeout": LONGEST_REQUEST,
-            },
-            retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=5)},
-        )
+        options: ClientConfig = {
+            "allow_http": True,
+            "connect_timeout": "2s",
+            "read_timeout": read_timeout,
+            "timeout": LONGEST_REQUEST,
+        }
+        endpoint = next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES[self._parts.scheme])), "")
+        if not follows_environment(endpoint):
+            # obstore ignores HTTP_PROXY only when it is given a proxy, so it gets one that applies to no host.
+            options |= {"proxy_url": endpoint, "proxy_excludes": f"*,{urlsplit(endpoint).hostname}"}
+        retries: RetryConfig = {"max_retries": 1, "retry_timeout": timedelta(seconds=5)}
+        return from_url(self.url, client_options=options, retry_config=retries)
 
     @contextmanager
     def _failures(self) -> Iterator[None]:

@@ -99,6 +99,13 @@ def test_two_workers_that_take_one_tombstone_number_lose_neither(shared):
     assert second.get("erased/1") == b"first"
 
 
+def test_a_store_on_loopback_is_not_reached_through_a_proxy(s3, request):
+    bucket = Bucket(s3.url())
+    request.getfixturevalue("refusing_proxy")
+    bucket.put("entry", b"KV")
+    assert bucket.get("entry") == b"KV"
+
+
 def test_a_damaged_tombstone_erases_every_local_copy(worker, shared):
     with worker("a") as store:
         fill(store, [0])
