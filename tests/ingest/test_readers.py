@@ -99,6 +99,27 @@ def test_encodings_line_ends_and_capitals_give_the_clean_result(name, text, enco
     assert (saved.text, saved.sections, saved.metadata) == (clean.text, clean.sections, clean.metadata)
 
 
+@pytest.mark.parametrize("damage", [b"\xff and on", "Café".encode("cp1252") + b" and on", "é".encode()[:1]])
+def test_utf8_with_an_invalid_byte_is_refused_rather_than_garbled(damage):
+    with pytest.raises(UnreadableFileError, match="UTF-8 with invalid bytes"):
+        read("a.txt", PROSE.encode() + damage)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Паром отходит от причала каждое утро, если погода позволяет выйти в море.", "cp1251"),
+        ("Паром отходит от причала каждое утро, если погода позволяет выйти в море.", "cp866"),
+        ("如果天气允许，渡轮每天早上从码头出发，傍晚返回港口。", "gbk"),  # noqa: RUF001
+        ("天気が良ければ、フェリーは毎朝桟橋から出発します。", "shift_jis"),
+        ("날씨가 좋으면 여객선은 매일 아침 부두에서 출발합니다.", "euc_kr"),
+        ("เรือข้ามฟากออกจากท่าเรือทุกเช้าหากสภาพอากาศเอื้ออำนวย", "tis_620"),
+    ],
+)
+def test_older_encodings_are_not_taken_for_damaged_utf8(text, encoding):
+    assert read("a.txt", text.encode(encoding)).text == text
+
+
 @pytest.mark.parametrize(
     "text",
     [

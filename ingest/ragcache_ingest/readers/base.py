@@ -34,7 +34,16 @@ def decode(data: bytes) -> str:
     found = chardet.detect(data, max_bytes=len(data) or 1, prefer_superset=True, exclude_encodings=_NEVER_MEANT)
     if (encoding := found["encoding"]) is None:
         raise UnreadableFileError("It holds binary data, not text: give it the right extension, or exclude it.")
+    _refuse_damaged_utf8(data)
     return tidy(data.decode(encoding))
+
+
+def _refuse_damaged_utf8(data: bytes) -> None:
+    """One stray byte makes UTF-8 pass for another encoding, in which all its other accents would come out wrong."""
+    intact = data.decode(errors="ignore").encode()
+    stray, multibyte = len(data) - len(intact), len(intact) - len(intact.decode("ascii", "ignore"))
+    if 0 < 2 * stray <= multibyte:
+        raise UnreadableFileError("It is UTF-8 with invalid bytes, as if cut off or of mixed encodings: save it again.")
 
 
 def tidy(text: str) -> str:
