@@ -10,7 +10,7 @@ import sentence_transformers
 from qdrant_client import QdrantClient, models
 
 from ragcache import RagCache
-from ragcache_app.cli import main
+from ragcache_app import cli
 from tests.ingest.files import pdf, write
 from tests.knowledge.support import paragraph
 from tests.support import SMALL_MODEL
@@ -30,7 +30,7 @@ def run(open_rag, tmp_path, tiny_model, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["ragcache", *map(str, arguments)])
         capsys.readouterr()
         with pytest.raises(SystemExit) as caught:
-            main()
+            cli.run()
         out, err = capsys.readouterr()
         return caught.value.code, json.loads(out) if out and "--json" in arguments else out, err.splitlines()
 

@@ -1,5 +1,6 @@
 """The `ragcache` command. Commands import what is heavy when they run, so that `--help` is quick."""
 
+import atexit
 import gc
 import logging
 import os
@@ -33,8 +34,19 @@ app.command()(measure.check)
 
 
 def main() -> None:
-    """Exit status: 0 done, 1 some input or service failed, 2 wrong use."""
-    gc.set_threshold(100_000)  # or importing PyTorch and transformers spends a second looking for garbage
+    """`run`, in a process of its own. Collecting the libraries' objects would cost a second at each end."""
+    gc.set_threshold(100_000)
+    status = 1
+    atexit.register(lambda: os._exit(status))  # runs once threads have ended and later handlers have run
+    try:
+        run()
+    except SystemExit as ending:
+        status = int(ending.code or 0)
+    sys.stdout.flush()
+
+
+def run() -> None:
+    """Always exits: with 0 when done, 1 if some input or service failed, 2 on wrong use."""
     logging.basicConfig(format="%(message)s")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as cleanly as for Ctrl-C
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
