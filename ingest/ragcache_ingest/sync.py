@@ -111,7 +111,6 @@ class FolderSync:
     def _job(self, root: Root, origins: Origins, report: SyncReport) -> _Job:
         job = _Job(root, known=origins.get(root.origin, {}))
         listing = self._list(root)
-        kept = [root.document_id(relative) for relative, _, _ in listing.unreadable]
         for relative, path in listing.files:
             document_id = root.document_id(relative)
             if not self._included(document_id):
@@ -123,6 +122,15 @@ class FolderSync:
         job.moving = set(inherited(root, origins, self._moved, lambda marks: self._holds_all(job, marks)))
         for _, path, error in listing.unreadable:
             report.fail(path, error)
+        job.gone = self._gone(job, listing, report)
+        job.moving.difference_update(job.gone)
+        job.twins = {inner: job.files[own] for inner, own in enclosed(root, origins) if own in job.files}
+        return job
+
+    def _gone(self, job: _Job, listing: Listing, report: SyncReport) -> list[str]:
+        """The documents whose files were deleted, as opposed to being out of reach."""
+        root = job.root
+        kept = [root.document_id(relative) for relative, _, _ in listing.unreadable]
         absent = [document_id for document_id in (*job.known, *job.moving) if document_id not in job.files]
         for relative, path, changed in listing.empty:
             place = root.document_id(relative)
@@ -130,16 +138,13 @@ class FolderSync:
             if any(within(id, place) and seen_after(job.known.get(id, ""), changed) for id in absent):
                 kept.append(place)
                 report.fail(path, f"It looks like a share that is not mounted. Mount it, or remove {place}/.")
-        job.gone = [
+        return [
             document_id
             for document_id in absent
             if (not root.under or within(document_id, root.document_id(root.under)))
             and self._included(document_id)
             and not any(within(document_id, place) for place in kept)
         ]
-        job.moving.difference_update(job.gone)
-        job.twins = {inner: job.files[own] for inner, own in enclosed(root, origins) if own in job.files}
-        return job
 
     def _list(self, root: Root) -> Listing:
         if root.start.is_file():

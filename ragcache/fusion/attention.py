@@ -35,7 +35,7 @@ class TiledAttention:
         opening = int((positions - positions[0] == torch.arange(len(positions))).sum())
         runs = positions.tensor_split([opening]) if size // 8 <= opening < len(positions) else [positions]
         tiles = [tile for run in runs for tile in run.tensor_split(-(-len(run) // size))]
-        self._attend = _tile_by_products if _products_win(model) else _tile_fused
+        self._by_products = _products_win(model)
         self._sizes = [len(tile) for tile in tiles]
         # Only the stretch that a tile spans is kept of its mask, so the masks together grow linearly.
         self._masks: list[tuple[int, Tensor]] = []
@@ -45,14 +45,15 @@ class TiledAttention:
             self._masks.append((first, torch.zeros_like(hidden, dtype=model.dtype).masked_fill_(hidden, -torch.inf)))
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        if self._attend is _tile_by_products:
+        attend = _tile_fused
+        if self._by_products:
             # Softmax ignores a shift. Measured from the first key, which draws much of the attention, the logits that
             # matter are small enough for 16 bits, however large a bias the keys share.
-            keys = keys - keys[:, :1]
+            attend, keys = _tile_by_products, keys - keys[:, :1]
         parts = []
         for tile, (first, mask) in zip(queries.split(self._sizes, 1), self._masks, strict=True):
             end = first + mask.shape[1]
-            parts.append(self._attend(tile, keys[:, :end], values[:, :end], scale, mask).transpose(0, 1))
+            parts.append(attend(tile, keys[:, :end], values[:, :end], scale, mask).transpose(0, 1))
         return torch.cat(parts).transpose(0, 1)  # token-major in memory, as the output projection wants it
 
 
