@@ -40,8 +40,9 @@ def report(name, call, inputs):
     print(f"  {name:36}{1000 * statistics.median(seconds):9,.0f} ms", flush=True)
 
 
-def command(*words):
-    subprocess.run([Path(sys.executable).with_name("ragcache"), *map(str, words)], check=True, capture_output=True)
+def command(*words, status=0):
+    done = subprocess.run([Path(sys.executable).with_name("ragcache"), *map(str, words)], capture_output=True)
+    assert done.returncode == status, done.stderr
 
 
 def pipelines(rag, remote):
@@ -76,10 +77,18 @@ def measure(folder, questions, model, backend):
             for name, call in pipelines(rag, remote).items():
                 report(name, call, questions)
         report("ask, command, through the server", ask, questions)
+        report("follow, library", RagCache.follow, [rag] * 3)
+        spare = [f"docs/{file.name}" for file in sorted(folder.glob("docs/*"))[-2:]]
+        report("remove, library", rag.remove, spare[:1])
     report("--help", command, ["--help"] * 3)
     report("status", partial(command, "status", "--kb"), [kb] * 3)
     report("search, one-shot command", partial(command, "search", "--kb", kb), questions[:1])
     report("ask, one-shot command", ask, questions[:1])
+    if backend == "embedded":  # calibration always is; after its start, its cost is that of the prompts
+        report(
+            "calibrate, up to its first prompt", partial(command, "calibrate", "--minutes", 0, "--kb", status=1), [kb]
+        )
+    report("remove, one-shot command", partial(command, "remove", "--kb", kb, "--backend", backend), spare[1:])
 
 
 def main():
