@@ -40,9 +40,9 @@ def report(name, call, inputs):
     print(f"  {name:36}{1000 * statistics.median(seconds):9,.0f} ms", flush=True)
 
 
-def command(*words, status=0):
+def command(*words, says=None):
     done = subprocess.run([Path(sys.executable).with_name("ragcache"), *map(str, words)], capture_output=True)
-    assert done.returncode == status, done.stderr
+    assert says in done.stderr if says else done.returncode == 0, done.stderr
 
 
 def pipelines(rag, remote):
@@ -86,7 +86,9 @@ def measure(folder, questions, model, backend):
     report("ask, one-shot command", ask, questions[:1])
     if backend == "embedded":  # calibration always is; after its start, its cost is that of the prompts
         report(
-            "calibrate, up to its first prompt", partial(command, "calibrate", "--minutes", 0, "--kb", status=1), [kb]
+            "calibrate, up to its first prompt",
+            partial(command, "calibrate", "--minutes", 0, "--kb", says=b"Time ran out"),
+            [kb],
         )
     report("remove, one-shot command", partial(command, "remove", "--kb", kb, "--backend", backend), spare[1:])
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ragcache.backends.sglang.connection import new_tokens
-from ragcache.fusion.plan import Drift, Framing, Plan, Recipe, Span
+from ragcache.fusion.plan import Framing, Plan, Recipe, Span
 from ragcache.sglang_plugin.wire import Limits, Spec, parse
 from tests.store.support import TENANT, key
 
@@ -16,7 +16,7 @@ LIMITS, LENGTH = Limits(100, 4, 3, 512, 64, frozenset({"qcfuse"})), 50
 PLAN = Plan(
     [Span(key(0), 2, 10, 0), Span(key(1), 12, 49, 1)],
     [7, 8],
-    Recipe("qcfuse", 0.2, (1, 3), True, Drift(9, "AAAAAAAA")),
+    Recipe("qcfuse", 0.2, (1, 3), "AAAAAAAA"),
     [5],
 )
 SPEC = Spec("encode", TENANT, [key(0)], [key(1).span], 9, Framing((1, 2), (3,)), {key(2).span: [4, 5]}, PLAN)

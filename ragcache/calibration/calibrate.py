@@ -1,4 +1,4 @@
-"""Calibration: fits a recipe on some prompts, then finds on others how little it can recompute."""
+"""Calibration: fits and trains a recipe on some prompts, then finds on others how little it can recompute."""
 
 import time
 from collections import defaultdict
@@ -8,9 +8,10 @@ from pathlib import Path
 
 from ragcache.backends.embedded.decoding import Decoding
 from ragcache.calibration.cases import QUESTIONS_PER_CASE, Case, Cases
+from ragcache.calibration.distil import Distiller
 from ragcache.calibration.journal import Journal
 from ragcache.calibration.ladder import MIN_QUESTIONS, Ladder
-from ragcache.calibration.observe import fitted_recipe, observe
+from ragcache.calibration.observe import fit, observe
 from ragcache.calibration.trial import Teacher, run_engine
 from ragcache.engine import Engine
 from ragcache.errors import InputError, UnfusableModelError
@@ -19,7 +20,10 @@ from ragcache.profile import Profile
 from ragcache.store.keys import span_id
 
 JOURNAL_FILE = "calibration.jsonl"
-FITTING_CASES = 16
+FITTING_CASES = 7
+TRAINING_CASES = 35
+LENGTHS = (1.0, 0.5, 0.5, 1.0, 0.5, 0.5, 2.5)
+"""The drift depends on position, so it learns from prompts shorter and longer than those that it is measured on."""
 MIN_CASES = 2 + MIN_QUESTIONS // QUESTIONS_PER_CASE
 
 
@@ -35,7 +39,10 @@ class Calibration:
             )
         self._engine, self._cases, self._target = engine, cases, target_kl
         self._journal = Journal(folder / JOURNAL_FILE, {"model": engine.binding, "questions": cases.identity})
-        self._fitting = min(FITTING_CASES, len(cases) - MIN_QUESTIONS // QUESTIONS_PER_CASE)
+        spare = len(cases) - MIN_QUESTIONS // QUESTIONS_PER_CASE
+        self._fitting = min(FITTING_CASES, spare)
+        self._training = min(TRAINING_CASES, (spare - self._fitting) * 2 // 3)
+        self._learning = self._fitting + self._training
         self.finished = False
         """Whether more time would change nothing."""
 
@@ -49,14 +56,24 @@ class Calibration:
             with self._stored(done) as case:
                 journal.add(observe(self._engine, case))
 
-        fitted = fitted_recipe(journal.rows[: self._fitting], len(self._engine.prompts.framing.lead_in))
-        ladder = Ladder(fitted, self._target)
-        for row in journal.rows[self._fitting :]:
+        distiller = Distiller(self._engine, fit(journal.rows[: self._fitting]), self._training)
+        for row in journal.rows[self._fitting : self._learning]:
+            distiller.add(row)
+        while (done := len(journal.rows)) < self._learning:
+            if time.monotonic() > deadline:
+                return None
+            progress(f"Training on prompt {done - self._fitting + 1} of {self._training}")
+            with self._stored(done) as case:
+                journal.add(distiller.measure(case))
+            distiller.add(journal.rows[-1])
+
+        ladder = Ladder(distiller.recipe(), self._target)
+        for row in journal.rows[self._learning :]:
             ladder.add(row)
         while (recipes := ladder.wanted()) and (done := len(journal.rows)) < len(self._cases):
             if time.monotonic() > deadline:
                 break
-            progress(f"Trying ratios {', '.join(recipes)} on held-out prompt {done - self._fitting + 1}")
+            progress(f"Trying ratios {', '.join(recipes)} on held-out prompt {done - self._learning + 1}")
             with self._stored(done) as case:
                 journal.add(self._divergences(case, recipes))
             ladder.add(journal.rows[-1])
@@ -69,7 +86,7 @@ class Calibration:
 
     @contextmanager
     def _stored(self, index: int) -> Iterator[Case]:
-        case = self._cases[index]
+        case = self._cases.case(index, LENGTHS[index % len(LENGTHS)] if index < self._learning else 1.0)
         self._engine.compute(case.passages)
         try:
             yield case

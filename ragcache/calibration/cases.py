@@ -1,6 +1,7 @@
 """The prompts that calibration measures on. Questions share passages, so that one full prefill serves several."""
 
 import random
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
@@ -12,7 +13,7 @@ from ragcache.engine import Engine
 from ragcache.options import Message
 from ragcache.store.keys import digest
 
-QUESTIONS_PER_CASE = 3
+QUESTIONS_PER_CASE = 4
 TEMPLATES = ("ask", "system")
 """Both put the question last, so the prefix cache holds all that a case's questions share."""
 
@@ -32,26 +33,45 @@ class Cases:
         self, engine: Engine, sources: Sequence[Question | str], retrieve: Retrieve | None, tokens: int
     ) -> None:
         self._engine, self._sources, self._retrieve = engine, sources, retrieve
-        self._tokens = min(tokens, engine.context_window - 512)
-        self.identity = digest(self._tokens, [source if isinstance(source, str) else source.text for source in sources])
+        self._tokens = tokens
+        self.identity = digest(tokens, [source if isinstance(source, str) else source.text for source in sources])
+        self._unused, self._groups = list(sources), list[list[Question | str]]()
 
     def __len__(self) -> int:
         return len(self._sources) // QUESTIONS_PER_CASE
 
-    def __getitem__(self, index: int) -> Case:
-        sources = self._sources[index * QUESTIONS_PER_CASE :][:QUESTIONS_PER_CASE]
-        questions = [self._complete(source) for source in sources]
+    def case(self, index: int, length: float = 1.0) -> Case:
+        """`length` scales the number of tokens."""
+        while len(self._groups) <= index:
+            self._groups.append(self._next_group())
+        questions = [self._complete(source) for source in self._groups[index]]
         # Each question's own passages go in first, and those that only look relevant fill the rest.
         needed = chain.from_iterable(question.supporting for question in questions)
         others = chain.from_iterable(zip_longest(*(question.passages for question in questions)))
-        passages, room = [], self._tokens
+        passages, room = [], min(length * self._tokens, self._engine.context_window - 512)
         for text in filter(None, dict.fromkeys(chain(needed, others))):
             if (size := len(self._engine.prompts.chunk_tokens(text).ids)) <= room:
                 passages.append(text)
                 room -= size
-        random.Random(index).shuffle(passages)
-        template = TEMPLATES[index % len(TEMPLATES)]
+        rng = random.Random(index)
+        rng.shuffle(passages)
+        template = rng.choice(TEMPLATES)
         return Case(passages, [short_answer_prompt(template, question.text, passages) for question in questions])
+
+    def _next_group(self) -> list[Question | str]:
+        """A source of the least used file, with those that its passages answer, as retrieval would bring them."""
+        used = Counter(_origin(group[0]) for group in self._groups)
+        first = min(self._unused, key=lambda source: used[_origin(source)])
+        near = set(first.passages if isinstance(first, Question) else self._retrieve(first) if self._retrieve else ())
+
+        def distance(source: Question | str) -> tuple[bool, ...]:
+            own = [source] if isinstance(source, str) else source.supporting
+            return source is not first, near.isdisjoint(own), _origin(source) != _origin(first)
+
+        group = sorted(self._unused, key=distance)[:QUESTIONS_PER_CASE]
+        for source in group:
+            self._unused.remove(source)
+        return group
 
     def _complete(self, source: Question | str) -> Question:
         question = Question("", "", self._ask_about(source), [], [], [source]) if isinstance(source, str) else source
@@ -65,3 +85,7 @@ class Cases:
         messages = [{"role": "user", "content": request}, {"role": "assistant", "content": f"Question: {opening}"}]
         rest = run_engine(self._engine, messages, (), None, policy="exact", max_tokens=32, stop=["?", "\n"]).text
         return f"{opening}{rest}?"
+
+
+def _origin(source: Question | str) -> str:
+    return "" if isinstance(source, str) else source.set

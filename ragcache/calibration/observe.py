@@ -1,97 +1,81 @@
 """Compares stored KV with a full prefill's, to learn a model's drift and which layers find the answer."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ragcache.backends.embedded.decoding import WorkspaceDecoding
 from ragcache.calibration.cases import Case
-from ragcache.calibration.trial import Teacher, run_engine
+from ragcache.calibration.journal import Row, from_text, to_text
+from ragcache.calibration.prefilled import Prefilled, each_prefilled
 from ragcache.engine import Engine
 from ragcache.fusion import drift
-from ragcache.fusion.context import Context, usable_pieces
-from ragcache.fusion.placement import Piece
-from ragcache.fusion.plan import Drift, Plan, Recipe
+from ragcache.fusion.plan import Recipe
 from ragcache.fusion.probe import question_attention
-from ragcache.fusion.ranking import by_distance, by_sentence
-from ragcache.options import Options
-from ragcache.prompt.recognise import Recogniser
+from ragcache.fusion.selectors.sentences import by_sentence
 
 CRITICAL_LAYERS = 3
 DEEPEST_SHARE = 0.75
-"""The probe stops at the deepest critical layer, and those past this part of the model rank no better."""
-DISTANCE_POWERS = (0.0, 0.5)
+"""`qcfuse` probes up to the deepest critical layer, and those past this part of the model rank no better."""
 TOP_SHARE = 0.1
 MAX_OCCURRENCES = 4
 
-Row = dict[str, Any]
+
+class Fit(NamedTuple):
+    recipe: Recipe
+    rates: Tensor
+    spread: Tensor
+    """The standard deviation of each channel of stored KV, [layers, 2, heads, 1, dim]."""
 
 
 def observe(engine: Engine, case: Case) -> Row:
-    """One case's part of the fit, as numbers alone. Its KV must be stored, on the embedded backend."""
+    """One case's part of the fit, as numbers alone. Its KV must be stored."""
     row: Row = {"found": []}
 
-    def inspect(tokens: list[int], plan: Plan, decoding: WorkspaceDecoding) -> None:
-        sources = engine.backend.store.load([span.key for span in plan.spans])  # type: ignore[attr-defined]
-        pieces, _ = usable_pieces(tokens, plan.spans, sources, 0)
-        if "rates" not in row:
-            rates, row["weight"] = _regress(decoding, pieces, len(engine.prompts.framing.lead_in))
-            row["rates"] = drift.pack(rates, 0).rates
-        answer = Teacher.continuing(decoding, engine.backend.checkpoint).tokens
-        context = Context(decoding.model, decoding.workspace, tokens, pieces[0].start, pieces)
-        if (wanted := _answer_tokens(context.tokens[context.placed], answer)).any():
-            candidates = range(math.ceil(DEEPEST_SHARE * context.model.layers))
+    def look(prefilled: Prefilled) -> None:
+        if "moments" not in row:
+            row.update({name: to_text(value) for name, value in _regression(prefilled).items()})
+        context, plan = prefilled.context(None), prefilled.plan
+        if (wanted := _answer_tokens(context.tokens[context.placed], prefilled.answer)).any():
+            candidates = range(max(1, int(DEEPEST_SHARE * context.model.layers)))
             scores = question_attention(context, plan.question, candidates).cpu()
-            weighted = (by_distance(scores, context.placed, len(tokens), power) for power in DISTANCE_POWERS)
-            row["found"].append(
-                [
-                    [_found(wanted, by_sentence(layer, context.placed, plan.sentences)) for layer in each]
-                    for each in weighted
-                ]
-            )
+            row["found"].append([_found(wanted, by_sentence(own, context.placed, plan.sentences)) for own in scores])
 
-    for messages in case.prompts:
-        prompt = engine.prompts.build(messages, Options(), Recogniser(case.passages))
-        if plan := engine.plan(prompt, Options(policy="qcfuse"), None)[0]:
-            look = partial(inspect, prompt.tokens.ids, plan)
-            run_engine(engine, messages, (), None, look=look, policy="exact", max_tokens=1, prefix_cache=True)
+    each_prefilled(engine, case, look)
     return row
 
 
-def fitted_recipe(rows: Sequence[Row], lead_in: int) -> Recipe:
-    """The least-squares drift over all cases, and the ranking that most often had the answer in its top tenth."""
-    rows, host = [row for row in rows if "rates" in row], torch.device("cpu")
-    summed = [row["weight"] * drift.unpack(Drift(0, row["rates"]), host, torch.float32) for row in rows]
-    rates = torch.stack(summed).sum(0) / sum(row["weight"] for row in rows)
-    recipe = Recipe("qcfuse", by_sentence=True, drift=drift.pack(rates, lead_in))
-    if not (found := [shares for row in rows for shares in row["found"]]):
-        return recipe
-    shares, layers = (part[:, :CRITICAL_LAYERS] for part in torch.tensor(found).mean(0).sort(descending=True))
-    best = int(shares.sum(1).argmax())
-    return replace(recipe, layers=tuple(layers[best].tolist()), distance_power=DISTANCE_POWERS[best])
+def fit(rows: Sequence[Row]) -> Fit:
+    """The least-squares drift over all cases, and the layers that most often had the answer in their top tenth."""
+    gram, moments, spread = (
+        torch.stack([from_text(row[name]) for row in rows if name in row]).mean(0)
+        for name in ("gram", "moments", "spread")
+    )
+    rates = (gram.double().pinverse() @ moments.double()).float()
+    found = [shares for row in rows for shares in row["found"]]
+    layers = torch.tensor(found).mean(0).argsort(descending=True)[:CRITICAL_LAYERS].tolist() if found else []
+    return Fit(Recipe("sentences", layers=tuple(layers), drift=drift.pack(rates)), rates, spread)
 
 
 def _found(wanted: Tensor, ranked: Tensor) -> float:
     return float(wanted[ranked.topk(int(TOP_SHARE * len(wanted))).indices].sum() / wanted.sum())
 
 
-def _regress(decoding: WorkspaceDecoding, pieces: Sequence[Piece], lead_in: int) -> tuple[Tensor, float]:
-    """The slope of the KV's error against the shift, and the weight that it has beside other cases'."""
-    products, weight = [], 1e-6
-    for piece in pieces:
+def _regression(prefilled: Prefilled) -> dict[str, Tensor]:
+    """The normal equations of the KV's error against the drift's terms."""
+    decoding, grams, moments, spreads = prefilled.decoding, [], [], []
+    for piece in prefilled.pieces:
         positions = torch.arange(piece.start, piece.end)
         true = decoding.workspace.kv[:, :, :, piece.start : piece.end].to(torch.float32, copy=True)
         true[:, 0] = decoding.model.rotation(positions).undo(true[:, 0])
-        shifts = drift.shift(positions, torch.arange(piece.part.start, piece.part.stop), lead_in)
-        stored = piece.source.whole().kv[:, :, :, piece.part].to(true.device)
-        products.append(shifts.to(true.device).T @ true.sub_(stored))
-        weight += float(shifts.square().sum())
-    return torch.stack(products).sum(0) / weight, weight
+        terms = drift.terms(positions, piece.offsets)
+        stored = piece.source.whole().kv[:, :, :, piece.part].float()
+        grams.append(terms.T @ terms)
+        moments.append(terms.T @ true.cpu().sub_(stored))
+        spreads.append(stored.std(3, correction=0, keepdim=True) / len(prefilled.pieces))
+    parts = {"gram": grams, "moments": moments, "spread": spreads}
+    return {name: torch.stack(each).sum(0) for name, each in parts.items()}
 
 
 def _answer_tokens(placed: Tensor, answer: list[int]) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ragcache.fusion.attention import attend_to_all, causal
 from ragcache.fusion.placement import Piece, Placement
-from ragcache.fusion.plan import Drift, Span
+from ragcache.fusion.plan import Span
 from ragcache.fusion.protocol import Cache, Model, Projections, send
 from ragcache.store.entry import Source
 from ragcache.store.keys import Key
@@ -38,7 +38,7 @@ class Context:
         tokens: Sequence[int],
         prefix: int,
         pieces: Sequence[Piece] = (),
-        drift: Drift | None = None,
+        drift: str | None = None,
     ) -> None:
         self.model, self.cache, self.prefix, self.pieces = model, cache, prefix, pieces
         self.tokens = torch.tensor(tokens)

@@ -7,7 +7,6 @@ from torch import Tensor
 from ragcache.fusion.context import Context
 from ragcache.fusion.plan import Plan
 from ragcache.fusion.protocol import send
-from ragcache.fusion.ranking import by_distance, by_sentence
 from ragcache.fusion.selectors import SELECTORS
 
 
@@ -38,7 +37,4 @@ def select(context: Context, plan: Plan) -> tuple[Tensor, Tensor | None]:
     if count in (0, len(placed)):
         return placed[:count], None
     scores = send(selector.score(context, plan), context.model).float()
-    ranked = by_distance(scores, context.placed, len(context.tokens), recipe.distance_power)
-    if recipe.by_sentence:
-        ranked = by_sentence(ranked, context.placed, plan.sentences)
-    return placed[ranked.topk(count, sorted=False).indices], scores
+    return placed[scores.topk(count, sorted=False).indices], scores

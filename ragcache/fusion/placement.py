@@ -7,8 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ragcache.fusion.drift import shift, unpack
-from ragcache.fusion.plan import Drift
+from ragcache.fusion.drift import TERMS, terms, unpack
 from ragcache.fusion.protocol import Cache, Model, send
 from ragcache.store.entry import Source
 
@@ -26,12 +25,16 @@ class Piece:
     def part(self) -> slice:
         return slice(self.offset, self.offset + self.end - self.start)
 
+    @property
+    def offsets(self) -> Tensor:
+        return torch.arange(self.part.start, self.part.stop)
+
 
 class Placement:
     """Each layer is written to the cache once, when it is first asked for, so what is repaired afterwards stays."""
 
     def __init__(
-        self, model: Model, cache: Cache, pieces: Sequence[Piece], positions: Tensor, drift: Drift | None
+        self, model: Model, cache: Cache, pieces: Sequence[Piece], positions: Tensor, drift: str | None
     ) -> None:
         self._model, self._cache, self._pieces = model, cache, pieces
         self.slots = send(positions, model)
@@ -41,8 +44,7 @@ class Placement:
         self._rotation = model.rotation(self.slots)
         self._drift = drift
         if drift and pieces:
-            offsets = torch.cat([torch.arange(piece.part.start, piece.part.stop) for piece in pieces])
-            self._shifts = send(shift(positions, offsets, drift.lead_in).to(model.dtype), model)
+            self.terms = send(terms(positions, torch.cat([piece.offsets for piece in pieces])).to(model.dtype), model)
         self._written: set[int] = set()
         self._fetching: dict[int, Callable[[], list[Tensor]]] = {}
         self._latest: tuple[int, Tensor] | None = None
@@ -89,8 +91,9 @@ class Placement:
         """Adds the drift to `kv`, which holds the layers from `first` on for some of the placed tokens."""
         if self._drift:
             model = self._model
-            rates = unpack(self._drift, model.device, model.dtype).view(model.layers, 2, -1, 1, kv.shape[-1])
-            kv.addcmul_(rates[first : first + len(kv), :, model.heads], self._shifts[placed])
+            rates = unpack(self._drift, model.device, model.dtype).view(model.layers, 2, -1, TERMS, kv.shape[-1])
+            own = rates[first : first + len(kv), :, model.heads].flatten(0, 2)
+            kv.view(len(own), *kv.shape[3:]).baddbmm_(self.terms[placed].expand(len(own), -1, -1), own)
 
     def _fetch(self, first: int) -> Callable[[], list[Tensor]]:
         layers = slice(first, first + self._size)

@@ -17,16 +17,6 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Drift:
-    """How a model's KV changes with the length of the text before it."""
-
-    lead_in: int
-    """The number of tokens behind which stored KV was computed."""
-    rates: str
-    """[layers, 2, heads, dim] in float16, as base64."""
-
-
-@dataclass(frozen=True)
 class Recipe:
     """How stored KV is corrected, and how the tokens to recompute are chosen."""
 
@@ -35,12 +25,10 @@ class Recipe:
     """The share of placed tokens to recompute. None leaves it to the selector."""
     layers: tuple[int, ...] = ()
     """The critical layers, for a selector that uses them. Empty means the middle one."""
-    by_sentence: bool = False
-    drift: Drift | None = None
+    drift: str | None = None
+    """The rates that correct stored KV for its position: [layers, 2, heads, terms, dim] in float16, as base64."""
     anchors: bool = False
     """Whether KV that is not in memory is probed through its anchors, which is sooner but may choose other tokens."""
-    distance_power: float = 0.0
-    """Scores are multiplied by this power of each token's distance from the prompt's end."""
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,13 @@ MAX_LEAD_ROWS = 64
 
 
 def question_attention(
-    context: Context, question: Sequence[int], layers: Collection[int], *, anchors: bool = False
+    context: Context, question: Sequence[int], layers: Collection[int], *, anchors: bool = False, last_row: bool = False
 ) -> Tensor:
     """The attention that each placed token gets at `layers`, in order: [layers, placed], the mean of heads and rows.
 
     The question runs after the last piece, wherever the prompt has it. It sees the prompt's opening and the pieces,
-    but not the text between them. With `anchors`, the layers that are not scored show it only the anchors.
+    but not the text between them. With `anchors`, the layers that are not scored show it only the anchors. With
+    `last_row`, the attention of the last token, from which the answer is predicted, is added to the mean.
     """
     model = context.model
     if context.pieces[0].start - context.prefix > MAX_LEAD_ROWS:
@@ -44,6 +45,8 @@ def question_attention(
         )
         if scored:
             received = model.kernels.received(new.queries[:, len(lead) :], keys, new.scale)
+            if last_row:
+                received += model.kernels.received(new.queries[:, -1:], keys, new.scale)
             scores.append(received[opening : -len(question)])
             if len(scores) == len(layers):
                 return None

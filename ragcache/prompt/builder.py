@@ -39,7 +39,7 @@ class PromptBuilder:
 
     def __init__(self, tokeniser: Tokeniser, template: str | None, window: int, reach: int) -> None:
         self.tokeniser, self.template, self.window = tokeniser, template, window
-        self.framing = framing(tokeniser)
+        self.framing = framing(tokeniser, reach)
         self._chunk_limit = max(0, reach - len(self.framing.lead_in) - len(self.framing.instruction) - 2)
         self.chunk_tokens = lru_cache(1024)(self._chunk_tokens)
 

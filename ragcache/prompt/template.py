@@ -14,17 +14,31 @@ from ragcache.options import Message, clean_text
 from ragcache.prompt.tokens import Tokeniser
 
 LEAD_IN = (
-    "Read the passages below.\n\n"
-    "Weather\nWeather is the state of the air at a given place and time. It is described by temperature, wind, cloud "
-    "and rain, and it changes from one day to the next.\n\n"
-    "Paper\nPaper is a thin material made by pressing moist fibres together and drying them. It is used for writing, "
-    "printing and wrapping, and it comes in many sizes.\n\n"
-    "Bridge\nA bridge is a structure that carries a road or a path over an obstacle such as a valley. Its design "
-    "depends on the ground, the materials and the length of the span.\n\n"
+    "Read the passages below.",
+    "Enzyme\nMost enzymes are proteins. They speed up chemical reactions without being used up, and each works best "
+    "within a narrow range of temperature. However, some need a metal ion or another small molecule in order to "
+    "function.",
+    "Tokyo Story\nTokyo Story is a 1953 film about an old couple who travel to see their children. It was directed "
+    "by Yasujiro Ozu, was made in Japan, and stars Chishu Ryu and Setsuko Hara.",
+    "Installation\nBefore you upgrade, make a copy of the configuration file. Run the installer, select a folder and"
+    " restart the service. If an error appears, check the log (see section 4.2).",
+    "Selma Lagerlof\nSelma Lagerlof (20 November 1858 - 16 March 1940) was a Swedish teacher who turned to writing. "
+    'She was the daughter of an army officer, and is best known for "The Wonderful Adventures of Nils" (1906).',
+    "Returns\nYou may return an item within 30 days if it is unused. Refunds are made to the original account, and "
+    "usually take five working days. Contact the support team if your order has not arrived.",
+    "Kind of Blue\nThe American trumpeter Miles Davis recorded this album in New York City, with a band that "
+    "included John Coltrane. Columbia Records released it on August 17, 1959.",
+    "Reuters\nReuters is a company that gathers news and sells it to newspapers and banks. Paul Reuter opened its "
+    "London office in October 1851, and it has had Canadian owners since 2008.",
+    "Hanseatic League\nBy the late 14th century the League had come to control much of the trade on the Baltic Sea. "
+    "Its power declined as Sweden, England and the Dutch Republic built fleets of their own, and its assembly met "
+    "for the last time in 1669.",
 )
 """Stands before every chunk while its KV is computed, and so is part of every key.
 
-A chunk in a prompt usually follows other passages, and its KV is nearer the truth if it did so here too.
+A chunk in a prompt usually follows other passages, and its KV is nearer the truth if it did so here too. They
+are of many kinds, and hold a date and an "in the": SmolLM2 turns the first of those that it meets into an attention
+sink, and without them nearly every chunk would bring a sink of its own into the prompt.
 """
 
 ANCHOR_INSTRUCTION = "\n\nRepeat the passage above:"
@@ -91,17 +105,25 @@ def render(
     return Rendered(clean_text("".join(parts)), plain)
 
 
-def framing(tokeniser: Tokeniser) -> Framing:
-    """The lead-in opens a user's turn in the model's own template, whatever template the prompts use."""
-    text, opening = LEAD_IN, tokeniser.document_opening
+def framing(tokeniser: Tokeniser, reach: int) -> Framing:
+    """The lead-in has as many of its passages as fit a quarter of the tokens that the model can see at once."""
+    for count in range(len(LEAD_IN), 0, -1):
+        lead_in = _opening_turn(tokeniser, "".join(f"{part}\n\n" for part in LEAD_IN[:count]))
+        if len(lead_in) <= reach // 4:
+            break
+    return Framing(tuple(lead_in), tuple(tokeniser.plain(ANCHOR_INSTRUCTION).ids))
+
+
+def _opening_turn(tokeniser: Tokeniser, text: str) -> list[int]:
+    """`text` as the start of a user's turn in the model's own template, whatever template the prompts use."""
+    opening = tokeniser.document_opening
     if tokeniser.tokenizer.chat_template:
         turn = tokeniser.tokenizer.apply_chat_template(
-            [{"role": "user", "content": f"{LEAD_IN}\0"}],
+            [{"role": "user", "content": f"{text}\0"}],
             chat_template=_FIXED_DATE + tokeniser.tokenizer.get_chat_template(),
             tokenize=False,
         )
         text, opening = turn.partition("\0")[0], []
     # Followed by a word, as it will be: white space at the very end of a text is tokenised differently.
     ids, starts = tokeniser.prompt(f"{text}The")
-    lead_in = opening + ids[: bisect_left(starts, len(text))]
-    return Framing(tuple(lead_in), tuple(tokeniser.plain(ANCHOR_INSTRUCTION).ids))
+    return opening + ids[: bisect_left(starts, len(text))]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ragcache.fusion.drift import TERMS
 from ragcache.fusion.encode import Encoder
 from ragcache.fusion.selectors import SELECTORS
 from ragcache.sglang_plugin.adapter import SGLangModel
@@ -51,7 +52,7 @@ class Service:
     def __init__(self, model: SGLangModel, store: Store, info: dict[str, Any]) -> None:
         self.model, self.info, self.store = model, info, store
         batch_tokens = 1024 if model.device.type == "cpu" else model.max_rows // 2
-        sizes = model.vocabulary, model.layers, model.token_numbers, model.window
+        sizes = model.vocabulary, model.layers, TERMS * model.token_numbers, model.window
         self.limits = Limits(*sizes, batch_tokens, frozenset(SELECTORS))
         self._encoder = lru_cache(1)(partial(Encoder, model))
         self.worker = uuid.uuid4().hex

@@ -10,7 +10,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ragcache.fusion.plan import Drift, Framing, Plan, Recipe, Span
+from ragcache.fusion.plan import Framing, Plan, Recipe, Span
 from ragcache.store.keys import Key, checked_id
 
 FIELD = "ragcache"
@@ -20,7 +20,7 @@ PROTOCOL = 1
 SGLANG_VERSION = "1.0.1"
 
 OPERATIONS = ("info", "lacking", "held", "drop", "pin", "encode", "generate")
-MAX_SPEC_CHARS = 2**21
+MAX_SPEC_CHARS = 2**23
 MAX_QUESTION_TOKENS = 256
 
 
@@ -50,8 +50,8 @@ class Limits:
 
     vocabulary: int
     layers: int
-    token_numbers: int
-    """How many numbers one token's KV has, on all ranks together."""
+    drift_numbers: int
+    """How many rates the model's drift has, on all ranks together."""
     window: int
     batch_tokens: int
     selectors: frozenset[str]
@@ -61,7 +61,7 @@ def parse(text: object, prompt_length: int, limits: Limits) -> Spec:
     """Raises ValueError, and nothing else, for a spec that is not safe to run."""
     try:
         _require(
-            isinstance(text, str) and len(text) <= MAX_SPEC_CHARS, "the spec must be a JSON string of at most 2 MiB"
+            isinstance(text, str) and len(text) <= MAX_SPEC_CHARS, "the spec must be a JSON string of at most 8 MiB"
         )
         return _spec(json.loads(str(text)), prompt_length, limits)
     except (AttributeError, KeyError, RecursionError, TypeError) as error:
@@ -115,20 +115,18 @@ def _recipe(raw: Any, limits: Limits) -> Recipe:
     _require(raw["selector"] in limits.selectors, "the selector is unknown")
     return Recipe(
         selector=raw["selector"],
-        ratio=None if raw["ratio"] is None else _fraction(raw["ratio"], "ratio"),
+        ratio=None if raw["ratio"] is None else _ratio(raw["ratio"]),
         layers=tuple(_integer(layer, 0, limits.layers) for layer in raw["layers"]),
-        by_sentence=bool(raw["by_sentence"]),
         drift=_drift(raw["drift"], limits),
         anchors=bool(raw["anchors"]),
-        distance_power=_fraction(raw["distance_power"], "distance power"),
     )
 
 
-def _drift(raw: Any, limits: Limits) -> Drift | None:
+def _drift(raw: Any, limits: Limits) -> str | None:
     if raw is None:
         return None
-    _require(len(base64.b64decode(raw["rates"])) == 2 * limits.token_numbers, "the drift is another model's")
-    return Drift(_integer(raw["lead_in"], 1, limits.window), raw["rates"])
+    _require(len(base64.b64decode(raw)) == 2 * limits.drift_numbers, "the drift is another model's")
+    return str(raw)
 
 
 def _key(raw: Any, tenant: str) -> Key:
@@ -147,8 +145,8 @@ def _integer(raw: Any, start: int, stop: int) -> int:
     return int(raw)
 
 
-def _fraction(raw: Any, name: str) -> float:
-    _require(type(raw) in (int, float) and 0 <= raw <= 1, f"the {name} must be from 0 to 1")
+def _ratio(raw: Any) -> float:
+    _require(type(raw) in (int, float) and 0 <= raw <= 1, "the ratio must be from 0 to 1")
     return float(raw)
 
 

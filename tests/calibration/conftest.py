@@ -11,7 +11,7 @@ from tests.support import WORDS, passage
 def question_file(tmp_path):
     path = tmp_path / "harbour.jsonl"
     with path.open("w") as file:
-        for number in range(21):
+        for number in range(24):
             passages = [{"text": passage(4 * number + at, 60), "supporting": at == 2} for at in range(4)]
             print(
                 json.dumps({"question": f"Which {WORDS[number]}?", "answers": ["x"], "passages": passages}), file=file

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from benchmarks.gpu import Bench, main, random_network
-from ragcache.fusion.drift import pack
+from ragcache.fusion.drift import TERMS, pack
 from ragcache.fusion.kernels import PLAIN, choose_kernels, compare
 from ragcache.fusion.plan import Recipe
 from ragcache.fusion.selectors import SELECTORS
@@ -82,9 +82,7 @@ def test_nothing_is_read_back_from_the_device(selector, monkeypatch):
     bench.workspace = type(bench.workspace)(bench.workspace.kv.to("meta"))
     for program in (programs.attend, programs.receive):
         monkeypatch.setattr(program, "run", lambda *arguments, **options: None)
-    assert bench.fused(
-        bench.on_host, Recipe(selector, 0.3, by_sentence=True, drift=pack(torch.ones(3, 2, 2, 16), 3))
-    ).is_meta
+    assert bench.fused(bench.on_host, Recipe(selector, 0.3, drift=pack(torch.ones(3, 2, 2, TERMS, 16)))).is_meta
 
 
 @pytest.mark.parametrize(("capability", "shared"), [((8, 9), 99 * 1024), ((9, 0), 227 * 1024)])

@@ -115,7 +115,8 @@ def test_architectures(make_engine, tmp_path, name):
         assert_same(logits_and_answer(engine, messages, STORED, prefix_cache=False, **options)[0], expected(messages))
 
     # Directly behind the lead-in, stored KV is the true KV, if rotation is undone and redone rightly.
-    messages = [{"role": "user", "content": f"{LEAD_IN}{A}\n\nWhich one?"}]
+    lead_in = engine.prompts.tokeniser.tokenizer.decode(engine.prompts.framing.lead_in)
+    messages = [{"role": "user", "content": f"{lead_in[lead_in.index(LEAD_IN[0]) :]}{A}\n\nWhich one?"}]
     logits, answer = logits_and_answer(engine, messages, STORED, policy="block", prefix_cache=False)
     assert answer.usage.reused_tokens > 50
     assert_same(logits, expected(messages))

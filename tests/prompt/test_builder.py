@@ -78,6 +78,16 @@ def test_a_bad_prompt_is_named(builder, source, cause):
         build(builder, source)
 
 
+def test_the_lead_in_leaves_a_small_window_to_the_chunk():
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    small, usual, large = (
+        PromptBuilder(Tokeniser(tokenizer), None, window, window).framing.lead_in for window in (512, 2048, 10**5)
+    )
+    assert 64 < len(small) <= 128 < len(usual)
+    assert small == usual[: len(small)]
+    assert usual == large
+
+
 def test_a_template_that_prints_the_date_gives_one_lead_in_and_todays_prompt():
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
     tokenizer.chat_template = "Today: {{ strftime_now('%Y') }}\n" + tokenizer.chat_template

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from ragcache.fusion import fuse
-from ragcache.fusion.drift import pack
+from ragcache.fusion.drift import TERMS, pack
 from ragcache.fusion.plan import Recipe
 from ragcache.options import Options
 from ragcache.prompt.rag import rag_messages
@@ -73,9 +73,10 @@ def assert_agrees_with_embedded(client, make_engine, monkeypatch):
         torch.testing.assert_close(load_file(client.file(text)), load_file(path), atol=1e-3, rtol=0)
     selections, select = [], fuse.select
     monkeypatch.setattr(fuse, "select", lambda *given: selections.append(select(*given)) or selections[-1])
-    drift = pack(torch.randn(4, 2, 2, 16, generator=torch.Generator().manual_seed(0)), 100)
+    drift = pack(torch.randn(4, 2, 2, TERMS, 16, generator=torch.Generator().manual_seed(0)) / 4)
     for recipe in (
-        Recipe("qcfuse", 0.2, (1, 2), True, drift),
+        Recipe("sentences", 0.2, drift=drift),
+        Recipe("qcfuse", 0.2, (1, 2)),
         Recipe("prophetkv"),
         Recipe("cacheblend"),
         Recipe("epic"),

@@ -29,7 +29,7 @@ def calibrate(
     ] = None,
     kb: Kb = DEFAULT_KB,
     as_json: Json = False,
-    minutes: Annotated[float, typer.Option(min=0, help="The time budget. A later run goes on from there.")] = 30,
+    minutes: Annotated[float, typer.Option(min=0, help="The time budget. A later run goes on from there.")] = 60,
     target_kl: Annotated[float, typer.Option(min=0, help="The most mean KL from full prefill, per token.")] = 0.012,
     tokens: Annotated[int, typer.Option(min=128, help="Tokens of passages in each prompt.")] = 2000,
     model: Model = None,
@@ -84,7 +84,7 @@ def _report(profile: "Profile", path: Path, finished: bool) -> None:
     if recipe.ratio == 1:
         show(f"No ratio was shown to meet the target of {profile.target_kl}, so `auto` will recompute every token.")
     else:
-        how = f"chosen at layers {sorted(recipe.layers)}, {'with' if recipe.drift else 'without'} drift correction"
+        how = f"{'with' if recipe.drift else 'without'} drift correction"
         show(f"`auto` will recompute {recipe.ratio:.0%} of stored tokens, {how}, for a KL within {profile.target_kl}.")
     show(f"Wrote {path}. A running server uses it once restarted.")
     if not finished:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ragcache.fusion.context import Context
 from ragcache.fusion.plan import Plan
-from ragcache.fusion.selectors import block, cacheblend, epic, prophetkv, qcfuse, random
+from ragcache.fusion.selectors import block, cacheblend, epic, prophetkv, qcfuse, random, sentences
 
 
 class Selector(Protocol):
@@ -18,6 +18,7 @@ class Selector(Protocol):
 
 
 SELECTORS: dict[str, Selector] = {
+    "sentences": sentences,
     "qcfuse": qcfuse,
     "prophetkv": prophetkv,
     "cacheblend": cacheblend,
