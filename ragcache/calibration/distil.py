@@ -66,7 +66,7 @@ class Distiller:
         """One question's gradient and loss, and its loss with the training undone on the tokens that stay stored."""
         recipe = replace(self._recipe(), ratio=RATIO)
         context = prefilled.context(recipe.drift)
-        model, end = self._differentiable(context.model), context.pieces[-1].end
+        model, end = self._differentiable(prefilled.decoding.model), context.pieces[-1].end
         tokens = prefilled.tokens[end:] + prefilled.answer[:-1]
         log_probs = partial(_log_probs, model, prefilled.decoding.workspace, tokens, end)
         teacher = log_probs(None)

@@ -61,7 +61,7 @@ def test_a_question_file_as_windows_saves_it_and_a_broken_one(question_file):
         question_file.write_text(text, encoding=encoding, newline="\r\n")
         assert read_questions([question_file]) == clean
     question_file.write_text(text + '{"answers": []}\n')
-    with pytest.raises(InputError, match="line 22, question: Field required"):
+    with pytest.raises(InputError, match="line 25, question: Field required"):
         read_questions([question_file])
 
 
