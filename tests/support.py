@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ragcache.options import Options
 from ragcache.prompt.recognise import Recogniser
+from ragcache.prompt.template import LEAD_IN
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -79,3 +80,9 @@ def reference_logits(network, tokenizer, messages):
     tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     with torch.inference_mode():
         return network(torch.tensor([tokens + CONTINUATION[:-1]])).logits[0, -len(CONTINUATION) :]
+
+
+def behind_lead_in(engine, text):
+    """Messages in which `text` stands just where it stood when its KV was stored."""
+    lead_in = engine.prompts.tokeniser.tokenizer.decode(engine.prompts.framing.lead_in)
+    return [{"role": "user", "content": f"{lead_in[lead_in.index(LEAD_IN[0]) :]}{text}\n\nWhich one?"}]

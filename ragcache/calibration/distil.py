@@ -16,6 +16,7 @@ from ragcache.calibration.cases import Case
 from ragcache.calibration.journal import Row, from_text, to_text
 from ragcache.calibration.observe import Fit
 from ragcache.calibration.prefilled import Prefilled, each_prefilled
+from ragcache.calibration.trial import token_divergences
 from ragcache.engine import Engine
 from ragcache.fusion import drift
 from ragcache.fusion.attention import last_rows_weights
@@ -78,7 +79,7 @@ class Distiller:
 
         def loss(rates: Tensor) -> Tensor:
             moved = (terms @ layer for layer in rates.to(model.device))
-            divergence = (teacher.exp() * (teacher - log_probs(moved))).sum(-1)
+            divergence = token_divergences(teacher, log_probs(moved))
             # The question's own tokens add examples, and the root keeps one bad answer from deciding the step.
             return (divergence[-len(prefilled.answer) :].mean() + divergence.mean()).clamp(min=1e-8).sqrt()
 

@@ -32,6 +32,11 @@ class Trial:
     """From full prefill's distribution, for each token of full prefill's answer. SGLang gives none."""
 
 
+def token_divergences(log_probs: Tensor, theirs: Tensor) -> Tensor:
+    """The KL from `log_probs` to `theirs` for each token. Both are [tokens, vocabulary]."""
+    return (log_probs.exp() * (log_probs - theirs)).sum(-1)
+
+
 class Teacher(NamedTuple):
     """Full prefill's answer, and the log-probabilities [tokens, vocabulary] from which each token was picked."""
 
@@ -55,7 +60,7 @@ class Teacher(NamedTuple):
 
     def divergence(self, decoding: Decoding) -> float:
         theirs = decoding.forced(self.tokens).log_softmax(-1)
-        return float((self.log_probs.exp() * (self.log_probs - theirs)).sum(-1).mean())
+        return float(token_divergences(self.log_probs, theirs).mean())
 
 
 def run_engine(

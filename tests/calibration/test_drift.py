@@ -1,5 +1,6 @@
 import itertools
 import json
+import math
 
 import pytest
 import torch
@@ -46,6 +47,11 @@ def test_placement_adds_the_drift(make_engine):
     move_stored(*prompt, RATES)
     expected = logits_and_answer(*prompt, policy="block", prefix_cache=False)[0]
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+
+
+def test_the_terms_are_those_that_profiles_were_fitted_for():
+    [own] = terms(torch.tensor([1120]), torch.tensor([24])).tolist()
+    assert own == pytest.approx([math.log(1120 / 56), math.log(1120 / 536), 1 / 4])
 
 
 def test_rates_from_the_network_cannot_overflow():

@@ -9,8 +9,15 @@ from ragcache.fusion.plan import Recipe
 from ragcache.fusion.selectors import SELECTORS
 from ragcache.fusion.support import ARCHITECTURES
 from ragcache.prompt.rag import rag_messages
-from ragcache.prompt.template import LEAD_IN
-from tests.support import SMALL_MODEL, logits_and_answer, passage, reference_logits, run, save_tiny_model
+from tests.support import (
+    SMALL_MODEL,
+    behind_lead_in,
+    logits_and_answer,
+    passage,
+    reference_logits,
+    run,
+    save_tiny_model,
+)
 
 A, B, C, D = (passage(seed, 60) for seed in range(4))
 UNCOMPUTED = passage(9)
@@ -115,8 +122,7 @@ def test_architectures(make_engine, tmp_path, name):
         assert_same(logits_and_answer(engine, messages, STORED, prefix_cache=False, **options)[0], expected(messages))
 
     # Directly behind the lead-in, stored KV is the true KV, if rotation is undone and redone rightly.
-    lead_in = engine.prompts.tokeniser.tokenizer.decode(engine.prompts.framing.lead_in)
-    messages = [{"role": "user", "content": f"{lead_in[lead_in.index(LEAD_IN[0]) :]}{A}\n\nWhich one?"}]
+    messages = behind_lead_in(engine, A)
     logits, answer = logits_and_answer(engine, messages, STORED, policy="block", prefix_cache=False)
     assert answer.usage.reused_tokens > 50
     assert_same(logits, expected(messages))

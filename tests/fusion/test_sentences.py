@@ -7,16 +7,14 @@ from transformers import AutoModelForCausalLM
 from ragcache.calibration.cases import Case
 from ragcache.calibration.prefilled import each_prefilled
 from ragcache.fusion.selectors.sentences import LONGEST, by_sentence, score
-from ragcache.prompt.template import LEAD_IN
-from tests.support import passage
+from tests.support import behind_lead_in, passage
 
 
 def test_scores_follow_the_attention_of_the_question_and_of_the_last_token(make_engine, tiny_model):
     """Directly behind the lead-in, stored KV is the true KV, so the probe sees what a full prefill does."""
     engine, text = make_engine(), passage(0, 90)
     engine.compute([text])
-    lead_in = engine.prompts.tokeniser.tokenizer.decode(engine.prompts.framing.lead_in)
-    messages = [{"role": "user", "content": f"{lead_in[lead_in.index(LEAD_IN[0]) :]}{text}\n\nWhich one?"}]
+    messages = behind_lead_in(engine, text)
 
     def look(prefilled):
         context = prefilled.context(None)
