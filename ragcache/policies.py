@@ -14,5 +14,6 @@ UNCALIBRATED = Recipe("qcfuse", 0.5)
 def recipe_for(options: Options, calibrated: Recipe | None) -> Recipe:
     """For any policy but `exact`. `calibrated` is the recipe in the model's profile."""
     auto = calibrated or UNCALIBRATED
-    recipe = auto if options.policy == "auto" else Recipe(options.policy, layers=auto.layers, anchors=True)
+    named = {"auto": auto, "qcfuse": Recipe("qcfuse", layers=auto.layers, anchors=True)}
+    recipe = named.get(options.policy, Recipe(options.policy))
     return recipe if options.ratio is None else replace(recipe, ratio=options.ratio)

@@ -30,6 +30,11 @@ class Recipe:
     anchors: bool = False
     """Whether KV that is not in memory is probed through its anchors, which is sooner but may choose other tokens."""
 
+    @property
+    def first_layers(self) -> tuple[int, ...]:
+        """Those to load before the rest. Without anchors, every pass reads the layers in order."""
+        return self.layers if self.anchors else ()
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -1,5 +1,7 @@
 """Answers from KV on disk: after a restart, layer by layer, and when it is damaged."""
 
+from unittest.mock import ANY, Mock
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -7,6 +9,8 @@ from transformers import AutoModelForCausalLM
 from ragcache import InputError
 from ragcache.fusion.placement import Placement
 from ragcache.fusion.plan import Recipe
+from ragcache.options import Options
+from ragcache.policies import recipe_for
 from ragcache.prompt.rag import rag_messages
 from ragcache.store.keys import span_id
 from tests.support import logits_and_answer, passage, run, save_tiny_model
@@ -57,6 +61,15 @@ def test_the_probe_reads_anchors_in_place_of_layers_that_are_on_disk(engines, mo
     for engine, expected in zip(engines, ([], [0, 2]), strict=True):
         assert ask(engine, recipe=Recipe("qcfuse", 0.3, (1, 3), anchors=True))[1].usage.recomputed_tokens
         assert calls == expected
+
+
+@pytest.mark.parametrize(("policy", "first"), [("qcfuse", (3, 1)), ("auto", ()), ("prophetkv", ())])
+def test_critical_layers_load_first_only_for_the_probe_that_skips_the_others(engines, monkeypatch, policy, first):
+    engine, store = engines[1], engines[1].backend.store
+    monkeypatch.setattr(store, "_load", Mock(wraps=store._load))
+    recipe = recipe_for(Options(policy=policy), Recipe("sentences", 0.3, (3, 1)))
+    assert ask(engine, recipe=recipe)[1].usage.recomputed_tokens
+    store._load.assert_called_once_with(ANY, first)
 
 
 def test_anchors_are_the_first_tokens_and_those_that_the_instruction_attends_to(engines, tiny_model):

@@ -90,7 +90,8 @@ class Runner:
         if exact is not None:
             workspace.kv[:, :, :, :prefix] = exact
         spans = plan.spans if plan else ()
-        sources = self._store.open([span.key for span in spans], plan.stored_tokens, plan.recipe.layers) if plan else {}
+        keys = [span.key for span in spans]
+        sources = self._store.open(keys, plan.stored_tokens, plan.recipe.first_layers) if plan else {}
         while True:
             pieces, missing = usable_pieces(tokens, spans, sources, prefix)
             context = Context(self.model, workspace, tokens, prefix, pieces, plan.recipe.drift if plan else None)
