@@ -4,12 +4,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from ragcache.backends.embedded.decoding import Decoding
 from ragcache.calibration.cases import QUESTIONS_PER_CASE, Case, Cases
 from ragcache.calibration.distil import Distiller
-from ragcache.calibration.journal import Journal
+from ragcache.calibration.journal import Journal, Row
 from ragcache.calibration.ladder import MIN_QUESTIONS, Ladder
 from ragcache.calibration.observe import fit, observe
 from ragcache.calibration.trial import Teacher, run_engine
@@ -49,23 +50,26 @@ class Calibration:
     def run(self, seconds: float, progress: Callable[[str], None]) -> Profile | None:
         """Starts no case after `seconds`. None if that was too short for any choice; a later run goes on from there."""
         deadline, journal = time.monotonic() + seconds, self._journal
-        while (done := len(journal.rows)) < self._fitting:
-            if time.monotonic() > deadline:
-                return None
-            progress(f"Fitting on prompt {done + 1} of {self._fitting}")
-            with self._stored(done) as case:
-                journal.add(observe(self._engine, case))
 
-        distiller = Distiller(self._engine, fit(journal.rows[: self._fitting]), self._training)
-        for row in journal.rows[self._fitting : self._learning]:
+        def rows(doing: str, indices: range, measure: Callable[[Case], Row]) -> Iterator[Row]:
+            """Those that the journal has, then new ones until the time is up."""
+            for number, index in enumerate(indices, 1):
+                if index == len(journal.rows):
+                    if time.monotonic() > deadline:
+                        return
+                    progress(f"{doing} on prompt {number} of {len(indices)}")
+                    with self._stored(index) as case:
+                        journal.add(measure(case))
+                yield journal.rows[index]
+
+        observed = list(rows("Fitting", range(self._fitting), partial(observe, self._engine)))
+        if len(observed) < self._fitting:
+            return None
+        distiller = Distiller(self._engine, fit(observed), self._training)
+        for row in rows("Training", range(self._fitting, self._learning), distiller.measure):
             distiller.add(row)
-        while (done := len(journal.rows)) < self._learning:
-            if time.monotonic() > deadline:
-                return None
-            progress(f"Training on prompt {done - self._fitting + 1} of {self._training}")
-            with self._stored(done) as case:
-                journal.add(distiller.measure(case))
-            distiller.add(journal.rows[-1])
+        if len(journal.rows) < self._learning:
+            return None
 
         ladder = Ladder(distiller.recipe(), self._target)
         for row in journal.rows[self._learning :]:
