@@ -7,7 +7,7 @@ from ragcache.calibration.metrics import mean
 from ragcache.fusion.plan import Recipe
 from ragcache.profile import Setting
 
-RATIOS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5)
+RATIOS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
 MIN_QUESTIONS = 12
 ENOUGH_QUESTIONS = 120
 

@@ -30,7 +30,7 @@ def calibrate(
     kb: Kb = DEFAULT_KB,
     as_json: Json = False,
     minutes: Annotated[float, typer.Option(min=0, help="The time budget. A later run goes on from there.")] = 60,
-    target_kl: Annotated[float, typer.Option(min=0, help="The most mean KL from full prefill, per token.")] = 0.012,
+    target_kl: Annotated[float, typer.Option(min=0, help="The most mean KL from full prefill, per token.")] = 0.006,
     tokens: Annotated[int, typer.Option(min=128, help="Tokens of passages in each prompt.")] = 2000,
     model: Model = None,
 ) -> None:
