@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ragcache.backends.embedded.decoding import Decoding, StockDecoding
+from ragcache.backends.embedded.hardware import quick_emulation
 from ragcache.backends.embedded.model import load_network
 from ragcache.calibration.templates import ANSWER_END, ANSWER_OPENING, ANSWER_TOKENS
 from ragcache.checkpoint import Checkpoint
@@ -105,10 +107,16 @@ class PlainTransformers:
     def _run(self, messages: Sequence[Message], teacher: Teacher | None) -> tuple[Trial, Teacher]:
         started = time.perf_counter()
         prompt = self._engine.prompts.build(messages, Options(), Recogniser()).tokens.ids
-        decoding = StockDecoding(self._network, prompt)
+        # The baseline stays stock: only a control, which has a teacher, may multiply in another way.
+        products = quick_emulation(self._network.device, self._network.dtype) if teacher else nullcontext()
+        with products:
+            decoding = StockDecoding(self._network, prompt)
         int(decoding.first.argmax())  # waits for the device
         first = time.perf_counter()
         own = Teacher.continuing(decoding, self._checkpoint)
         decode_ms = (time.perf_counter() - first) * 1000
-        kl = teacher.divergence(decoding) if teacher else 0.0
+        teacher = teacher or own
+        with products:  # only another answer takes a second prefill
+            theirs = own.log_probs if own.tokens == teacher.tokens else decoding.forced(teacher.tokens).log_softmax(-1)
+        kl = float(token_divergences(teacher.log_probs, theirs).mean())
         return Trial(own.text, (first - started) * 1000, len(prompt), 0, 0, len(own.tokens) - 1, decode_ms, kl), own

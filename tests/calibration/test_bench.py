@@ -1,8 +1,10 @@
 import json
 
 import pytest
+import torch
 
 from ragcache import InputError
+from ragcache.backends.embedded import hardware
 from ragcache.calibration.bench import DEFAULT_ARMS, FULL
 from ragcache.calibration.metrics import f1, paired_ratio
 from ragcache.calibration.questions import read_questions
@@ -36,6 +38,17 @@ def test_a_policy_can_answer_a_sample_and_uncached_never_finds_kv(ragcache, ques
     rows = [json.loads(line) for line in (tmp_path / "ragcache-bench/results.jsonl").read_text().splitlines()[1:]]
     assert [row["arms"]["uncached/2"]["reused_tokens"] for row in rows[::2]] == [0, 0]
     assert all(row["arms"]["block"]["reused_tokens"] for row in rows)
+
+
+def test_the_noise_control_strays_a_little_and_emulation_rounds_like_bfloat16(ragcache, monkeypatch):
+    monkeypatch.setattr(hardware, "_has_bfloat16", lambda: False)
+    arms = json.loads(ragcache("bench", "--policy", "other-dtype", "--limit", 1, "--json").stdout)["pooled"]["arms"]
+    assert arms[FULL]["kl"]["value"] == 0 < arms["other-dtype"]["kl"]["value"] < 0.05
+
+    rows, weight = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with hardware.quick_emulation(rows.device, rows.dtype):
+        emulated = torch.nn.functional.linear(rows, weight)
+    torch.testing.assert_close(emulated, torch.nn.functional.linear(rows, weight))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,12 @@
 """Which device and dtype the model runs in, and the weight layout that suits them."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ragcache.errors import InputError
 from ragcache.settings import EngineSettings
@@ -26,6 +31,20 @@ def choose_hardware(settings: EngineSettings) -> tuple[torch.device, torch.dtype
 def _has_bfloat16() -> bool:
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+
+
+def quick_emulation(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """On a CPU without bfloat16, multiplies in float32 and rounds the result. PyTorch's own way is far slower."""
+    emulated = device.type == "cpu" and dtype == torch.bfloat16 and not _has_bfloat16()
+    return _WideProducts() if emulated else nullcontext()
+
+
+class _WideProducts(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (nn.functional.linear, nn.functional.scaled_dot_product_attention):
+            return func(*args, **kwargs or {})
+        wide = (arg.float() if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)
+        return func(*wide, **kwargs or {}).to(args[0].dtype)
 
 
 def tune_linear_layers(network: nn.Module, dtype: torch.dtype) -> None:
