@@ -60,8 +60,9 @@ class Teacher(NamedTuple):
             tokens.append(int(logits[-1].argmax()))
         return cls(tokens, torch.stack(logits).log_softmax(-1), reply.finish())
 
-    def divergence(self, decoding: Decoding) -> float:
-        theirs = decoding.forced(self.tokens).log_softmax(-1)
+    def divergence(self, decoding: Decoding, own: "Teacher | None" = None) -> float:
+        """`own` is what `decoding` answered by itself. If that is the same answer, nothing is run again."""
+        theirs = own.log_probs if own and own.tokens == self.tokens else decoding.forced(self.tokens).log_softmax(-1)
         return float(token_divergences(self.log_probs, theirs).mean())
 
 
@@ -115,8 +116,6 @@ class PlainTransformers:
         first = time.perf_counter()
         own = Teacher.continuing(decoding, self._checkpoint)
         decode_ms = (time.perf_counter() - first) * 1000
-        teacher = teacher or own
-        with products:  # only another answer takes a second prefill
-            theirs = own.log_probs if own.tokens == teacher.tokens else decoding.forced(teacher.tokens).log_softmax(-1)
-        kl = float(token_divergences(teacher.log_probs, theirs).mean())
+        with products:
+            kl = teacher.divergence(decoding, own) if teacher else 0.0
         return Trial(own.text, (first - started) * 1000, len(prompt), 0, 0, len(own.tokens) - 1, decode_ms, kl), own
