@@ -1,6 +1,7 @@
 """The selector of a calibrated `auto`: the sentences that the question and the prompt's last token look at.
 
 The question finds the passage in the middle layers, and the last token finds the words to copy in later ones.
+Tokens that may become attention sinks rank above them all.
 """
 
 import math
@@ -13,6 +14,7 @@ from ragcache.fusion.context import Context
 from ragcache.fusion.plan import Plan
 from ragcache.fusion.probe import question_attention
 from ragcache.fusion.selectors.qcfuse import default_ratio as default_ratio
+from ragcache.fusion.sinks import likely_sinks
 
 DEPTHS = (0.44, 0.84)
 """The part of the model's layers that is scored."""
@@ -26,7 +28,10 @@ def score(context: Context, plan: Plan) -> Tensor:
     scores = question_attention(context, plan.question, range(int(first), math.ceil(last)), last_row=True).mean(0)
     # Models attend to the nearest text whatever it says, and unweighted scores spend the budget on the last chunks.
     distances = (len(context.tokens) - context.placed) ** DISTANCE_POWER
-    return by_sentence(scores * distances.to(scores.device, non_blocking=True), context.placed, plan.sentences)
+    scores = by_sentence(scores * distances.to(scores.device, non_blocking=True), context.placed, plan.sentences)
+    sinks = likely_sinks(context)
+    scores[sinks] += scores.max()
+    return scores
 
 
 def by_sentence(scores: Tensor, positions: Tensor, sentences: Sequence[int]) -> Tensor:
