@@ -20,6 +20,7 @@ from ragcache.engine import Engine
 from ragcache.errors import InputError
 from ragcache.fusion.plan import Recipe
 from ragcache.options import Message, Options, Policy
+from ragcache.policies import MIN_FUSED_TOKENS
 from ragcache.store.keys import digest, span_id
 
 FULL = "full prefill"
@@ -113,7 +114,10 @@ class Benchmark:
                 self._plain["other-dtype"] = PlainTransformers(self._engine, device, other)
         elif any(arm.name == "other-dtype" for arm in self._arms):
             raise InputError("The other-dtype control needs the embedded backend. Leave it out.")
-        self._measure(replace(question, passages=[question.passages[0][:200]]), self._templates[0], self._arms)
+        # Long enough to be fused, since the first fusion may prepare weights of its own.
+        passage = question.passages[0][:200]
+        copies = 2 + MIN_FUSED_TOKENS * 9 // 8 // max(1, len(self._engine.prompts.chunk_tokens(passage).ids))
+        self._measure(replace(question, passages=[passage] * copies), self._templates[0], self._arms)
 
     def _measure(self, question: Question, template: str, arms: Sequence[Arm]) -> dict[str, Any]:
         engine, passages = self._engine, question.shuffled(self._seed)

@@ -4,10 +4,12 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ragcache.backends.embedded.decoding import Decoding
+from ragcache.backends.embedded.hardware import choose_hardware, gains_from_int8
 from ragcache.calibration.cases import QUESTIONS_PER_CASE, Case, Cases
 from ragcache.calibration.distil import Distiller
 from ragcache.calibration.journal import Journal, Row
@@ -16,7 +18,6 @@ from ragcache.calibration.observe import fit, observe
 from ragcache.calibration.trial import Teacher, run_engine
 from ragcache.engine import Engine
 from ragcache.errors import InputError, UnfusableModelError
-from ragcache.fusion.plan import Recipe
 from ragcache.profile import Profile
 from ragcache.store.keys import span_id
 
@@ -71,18 +72,14 @@ class Calibration:
         if len(journal.rows) < self._learning:
             return None
 
-        ladder = Ladder(distiller.recipe(), self._target)
-        for row in journal.rows[self._learning :]:
+        int8 = gains_from_int8(*choose_hardware(self._engine.settings))
+        ladder = Ladder(replace(distiller.recipe(), int8=int8), self._target)
+        held_out = range(self._learning, len(self._cases))
+        for index, row in enumerate(rows("Trying ratios", held_out, partial(self._climb, ladder)), held_out.start):
             ladder.add(row)
-        while (recipes := ladder.wanted()) and (done := len(journal.rows)) < len(self._cases):
-            if time.monotonic() > deadline:
+            if index + 1 == len(journal.rows) and not ladder.wanted():
                 break
-            progress(f"Trying ratios {', '.join(recipes)} on held-out prompt {done - self._learning + 1}")
-            with self._stored(done) as case:
-                journal.add(self._divergences(case, recipes))
-            ladder.add(journal.rows[-1])
-        else:
-            self.finished = True
+        self.finished = not ladder.wanted() or len(journal.rows) == len(self._cases)
         if not (curve := ladder.curve()):
             return None
         made_for = {"model": self._engine.model, "binding": self._engine.binding}
@@ -97,8 +94,9 @@ class Calibration:
         finally:
             self._engine.drop([span_id(text) for text in case.passages])
 
-    def _divergences(self, case: Case, recipes: dict[str, Recipe]) -> dict[str, list[float | None]]:
-        engine, teachers, found = self._engine, [], defaultdict(list)
+    def _climb(self, ladder: Ladder, case: Case) -> Row:
+        """The KL of each of the case's questions, under each recipe that the ladder wants."""
+        engine, recipes, teachers, found = self._engine, ladder.wanted(), [], defaultdict(list)
 
         def teach(decoding: Decoding) -> None:
             teachers.append(Teacher.continuing(decoding, engine.backend.checkpoint))

@@ -48,6 +48,7 @@ class Context:
         self.placed = stored.nonzero()[:, 0]
         self._gaps = (~stored).nonzero()[:, 0]
         self.placement = Placement(model, cache, pieces, self.placed, drift)
+        self.int8 = False
 
     def fresh(self, end: int) -> Tensor:
         """The positions before `end` that have neither exact nor stored KV."""
@@ -62,10 +63,10 @@ class Context:
         rows = send(self.fresh(end), self.model)
         if repaired is not None:
             rows = torch.cat([rows, repaired]).sort().values
-        hidden = None
+        hidden, rough = None, len(rows) - (end - self.pieces[-1].end) if self.int8 else 0
         for first in range(0, len(rows), self.model.max_rows):
             stop = first + self.model.max_rows
-            hidden = self._pass(rows[first:stop], end, output=output and stop >= len(rows))
+            hidden = self._pass(rows[first:stop], end, max(0, rough - first), output=output and stop >= len(rows))
         return hidden
 
     def extend_prefix(self) -> None:
@@ -73,7 +74,13 @@ class Context:
         self.compute(self.pieces[0].start, output=False)
         self.prefix = self.pieces[0].start
 
-    def _pass(self, rows: Tensor, end: int, *, output: bool) -> Tensor | None:
+    def use_int8(self) -> None:
+        """From now on, for the probe and for the rows up to the last piece's end, if the model can."""
+        if self.model.has_int8:
+            self.extend_prefix()  # it must stay exact, and the answer must not depend on whether it was cached
+            self.int8 = True
+
+    def _pass(self, rows: Tensor, end: int, rough: int, *, output: bool) -> Tensor | None:
         attention = causal(rows, self.model, end)
         sees_stored = bool(self.pieces) and end > self.pieces[0].start
 
@@ -89,4 +96,4 @@ class Context:
                 return attend_to_all(new.queries[:, -1:], keys, values, new.scale).expand_as(new.queries)
             return attention(new.queries, keys, values, new.scale)
 
-        return self.model.run(send(self.tokens, self.model)[rows], rows, attend)
+        return self.model.run(send(self.tokens, self.model)[rows], rows, attend, rough)

@@ -21,6 +21,8 @@ class Repair(NamedTuple):
 
 def fuse(context: Context, plan: Plan, *, output: bool) -> Repair:
     """Fills the cache. Without `output` the tokens after the last piece are left for the engine's own forward pass."""
+    if plan.recipe.int8 and plan.recipe.ratio != 1:
+        context.use_int8()
     chosen, scores = select(context, plan)
     hidden = context.compute(len(context.tokens) if output else context.pieces[-1].end, chosen, output=output)
     for layer in range(context.model.layers):  # if no token was run

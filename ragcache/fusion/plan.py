@@ -29,6 +29,8 @@ class Recipe:
     """The rates that correct stored KV for its position: [layers, 2, heads, terms, dim] in float16, as base64."""
     anchors: bool = False
     """Whether KV that is not in memory is probed through its anchors, which is sooner but may choose other tokens."""
+    int8: bool = False
+    """Whether the probe and the repaired tokens are multiplied in int8, on hardware where that is sooner."""
 
     @property
     def first_layers(self) -> tuple[int, ...]:

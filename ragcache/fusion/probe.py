@@ -53,5 +53,6 @@ def question_attention(
         return attention(keys.shape[1])(new.queries, keys, values, new.scale)
 
     tokens = torch.cat([context.tokens[lead], torch.tensor(question)])
-    model.run(tokens, torch.cat([lead, (asked + start).clamp_(max=model.window - 1)]), attend)
+    positions = torch.cat([lead, (asked + start).clamp_(max=model.window - 1)])
+    model.run(tokens, positions, attend, len(tokens) if context.int8 else 0)
     return model.all_ranks(torch.stack(scores)[None]).mean(0)

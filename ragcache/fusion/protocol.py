@@ -70,9 +70,13 @@ class Model(Protocol):
     heads: slice
     """This rank's share of the KV heads."""
     kernels: Kernels
+    has_int8: bool
 
-    def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
-        """Runs tokens at any positions. Returns the last one's final hidden state, unless `attend` ended the pass."""
+    def run(self, tokens: Tensor, positions: Tensor, attend: Attend, rough: int = 0) -> Tensor | None:
+        """Runs tokens at any positions. Returns the last one's final hidden state, unless `attend` ended the pass.
+
+        The first `rough` of them are multiplied in int8, which needs `has_int8`.
+        """
 
     def rotation(self, positions: Tensor) -> Rotation: ...
 

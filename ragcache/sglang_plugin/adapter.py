@@ -24,6 +24,7 @@ class SGLangModel:
     """Runs SGLang's own decoder, eagerly, with attention replaced for the one pass."""
 
     max_rows = MAX_ROWS
+    has_int8 = False
 
     def __init__(self, context: Any) -> None:
         self.runner = context.tp_worker.model_runner
@@ -45,7 +46,7 @@ class SGLangModel:
         self.heads = slice(self.rank * own, (self.rank + 1) * own)
         self.kernels = choose_kernels(self, context.model_config.hf_config, self._ranks)
 
-    def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
+    def run(self, tokens: Tensor, positions: Tensor, attend: Attend, rough: int = 0) -> Tensor | None:
         length, placed = len(positions), send(positions, self)
         batch = ForwardBatch(
             forward_mode=ForwardMode.EXTEND,

@@ -119,6 +119,7 @@ def _recipe(raw: Any, limits: Limits) -> Recipe:
         layers=tuple(_integer(layer, 0, limits.layers) for layer in raw["layers"]),
         drift=_drift(raw["drift"], limits),
         anchors=bool(raw["anchors"]),
+        int8=bool(raw["int8"]),
     )
 
 

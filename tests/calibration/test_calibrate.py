@@ -73,6 +73,14 @@ def test_the_ladder_settles_on_the_cheapest_ratio_that_passes(gain, ratio):
     assert runs < ENOUGH_QUESTIONS
 
 
+@pytest.mark.parametrize(("noise", "kept"), [(0.003, True), (0.02, False)])
+def test_the_ladder_drops_int8_that_takes_much_of_the_target(noise, kept):
+    ladder = Ladder(Recipe("sentences", int8=True), 0.03)
+    while recipes := ladder.wanted():
+        ladder.add({label: [0.004 / (one.ratio + 0.01) + noise * one.int8] * 4 for label, one in recipes.items()})
+    assert (ladder.choice().ratio, ladder.choice().int8) == (0.15, kept)
+
+
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.json")), ids=lambda path: path.stem)
 def test_a_shipped_profile_meets_its_target(path):
     profile = Profile.model_validate_json(path.read_bytes())

@@ -84,7 +84,7 @@ def _report(profile: "Profile", path: Path, finished: bool) -> None:
     if recipe.ratio == 1:
         show(f"No ratio was shown to meet the target of {profile.target_kl}, so `auto` will recompute every token.")
     else:
-        how = f"{'with' if recipe.drift else 'without'} drift correction"
+        how = f"{'with' if recipe.drift else 'without'} drift correction{' and in int8' if recipe.int8 else ''}"
         show(f"`auto` will recompute {recipe.ratio:.0%} of stored tokens, {how}, for a KL within {profile.target_kl}.")
     show(f"Wrote {path}. A running server uses it once restarted.")
     if not finished:

@@ -33,6 +33,14 @@ def _has_bfloat16() -> bool:
     return any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
 
 
+def _has_onednn() -> bool:
+    return bool(torch.backends.mkldnn.is_available()) and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def gains_from_int8(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32 and _has_onednn()
+
+
 def quick_emulation(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """On a CPU without bfloat16, multiplies in float32 and rounds the result. PyTorch's own way is far slower."""
     emulated = device.type == "cpu" and dtype == torch.bfloat16 and not _has_bfloat16()
@@ -55,16 +63,16 @@ def tune_linear_layers(network: nn.Module, dtype: torch.dtype) -> None:
     """
     vectors = torch.backends.cpu.get_cpu_capability()
     native = dtype == torch.float32 or (dtype == torch.bfloat16 and _has_bfloat16())
-    if not (native and torch.backends.mkldnn.is_available() and vectors.startswith("AVX")):
+    if not (native and _has_onednn()):
         return
     # The output layer may share its weight with the embedding, so packing it would take a second copy.
     for parent in list((network.get_submodule("model") if vectors == "AVX512" else network).modules()):
         for name, child in parent.named_children():
             if type(child) is nn.Linear and child.weight.is_cpu:
-                setattr(parent, name, _OneDnnLinear(child, packed=vectors == "AVX512"))
+                setattr(parent, name, OneDnnLinear(child, packed=vectors == "AVX512"))
 
 
-class _OneDnnLinear(nn.Module):
+class OneDnnLinear(nn.Module):
     def __init__(self, linear: nn.Linear, *, packed: bool) -> None:
         super().__init__()
         self._weight, self._packed = linear.weight.detach(), packed
@@ -72,6 +80,9 @@ class _OneDnnLinear(nn.Module):
         if packed:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 256)
             linear.weight = nn.Parameter(torch.empty(0))  # frees the plain layout before the next layer is packed
+
+    def plain_weight(self) -> Tensor:
+        return self._weight.to_dense()
 
     def forward(self, rows: Tensor) -> Tensor:
         if not self._packed and rows.numel() > FEW_ROWS * rows.shape[-1]:

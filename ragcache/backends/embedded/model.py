@@ -1,14 +1,20 @@
 """A transformers model as fusion's `Model`, driven through transformers' attention interface."""
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
+from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 
+from ragcache.backends.embedded.hardware import gains_from_int8
+from ragcache.backends.embedded.int8 import Int8Layers
 from ragcache.checkpoint import Checkpoint
+from ragcache.fusion.attention import causal
 from ragcache.fusion.kernels import choose_kernels
 from ragcache.fusion.protocol import Attend, PassEnded, Projections, call_attend, send
 from ragcache.fusion.rotation import Rotation
@@ -34,24 +40,29 @@ def load_network(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtyp
 
 
 class TransformersModel:
-    """Only for a model that can be fused. Leaves `network` fit for stock use between passes."""
+    """Only for a model that can be fused. Leaves `network` fit for stock use between passes.
+
+    `sample` is some ordinary text, which shows int8 the sizes of the channels. Without it there is no int8.
+    """
 
     heads = slice(None)
 
-    def __init__(self, network: Any) -> None:
-        self._network, self._decoder = network, network.model
+    def __init__(self, network: Any, sample: Sequence[int] = ()) -> None:
+        self._network, self._decoder, self._sample = network, network.model, sample
         self.layers: int = network.config.num_hidden_layers
         self.window: int = network.config.max_position_embeddings
         self.max_rows = self.window
         self.device: torch.device = network.device
         self.dtype: torch.dtype = network.dtype
         self.kernels = choose_kernels(self, network.config)
+        self.has_int8 = bool(sample) and gains_from_int8(self.device, self.dtype)
         self.cancelled = threading.Event()
         """Set by another thread, it ends the pass at the next layer with `CancelledError`."""
 
-    def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
+    def run(self, tokens: Tensor, positions: Tensor, attend: Attend, rough: int = 0) -> Tensor | None:
+        precision = self._int8.used_for(rough) if rough else nullcontext()
         # The last layer's MLP gets the last row alone. Its result broadcasts over the others, which nobody reads.
-        with self._decoder.layers[-1].mlp.register_forward_pre_hook(_last_row):
+        with precision, self._decoder.layers[-1].mlp.register_forward_pre_hook(_last_row):
             hidden = self.run_all(tokens, positions, attend)
         return None if hidden is None else hidden[-1:]
 
@@ -91,6 +102,16 @@ class TransformersModel:
 
     def all_ranks(self, part: Tensor) -> Tensor:
         return part
+
+    @cached_property
+    def _int8(self) -> Int8Layers:
+        positions = torch.arange(len(self._sample))
+        attention = causal(positions, self, len(positions))
+
+        def attend(new: Projections) -> Tensor:
+            return attention(new.queries, new.keys, new.values, new.scale)
+
+        return Int8Layers(self._decoder, lambda: self.run_all(torch.tensor(self._sample), positions, attend))
 
 
 def _last_row(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:

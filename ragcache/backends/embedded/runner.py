@@ -17,10 +17,12 @@ from ragcache.fusion.encode import Encoder, seconds_per_token
 from ragcache.fusion.fuse import fuse
 from ragcache.fusion.plan import Framing, Reuse
 from ragcache.fusion.support import kv_shape, layer_windows
+from ragcache.prompt.template import LEAD_IN
 from ragcache.store.entry import DamagedEntryError, Entry
 from ragcache.store.tiers import Store
 
 CAPACITY_STEP = 1024
+SAMPLE_TOKENS = 96
 INSPECTED_TOKENS = 32
 """Room for the tokens that a measurement adds."""
 
@@ -39,7 +41,8 @@ class Runner:
         self._encoder: Encoder | None = None
         if not checkpoint.unfusable:
             tune_linear_layers(self._network, dtype)
-            self.model = TransformersModel(self._network)
+            sample = checkpoint.tokeniser.plain("\n\n".join(LEAD_IN)).ids[:SAMPLE_TOKENS]
+            self.model = TransformersModel(self._network, sample)
             if store.settings.shared_store:
                 store.seconds_per_token = seconds_per_token(self.model)
 
