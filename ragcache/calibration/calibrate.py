@@ -26,7 +26,8 @@ FITTING_CASES = 7
 TRAINING_CASES = 35
 LENGTHS = (1.0, 0.5, 0.5, 1.0, 0.5, 0.5, 2.5)
 """The drift depends on position, so it learns from prompts shorter and longer than those that it is measured on."""
-MIN_CASES = 2 + MIN_QUESTIONS // QUESTIONS_PER_CASE
+FIRST_CASES = MIN_QUESTIONS // QUESTIONS_PER_CASE
+MIN_CASES = 2 + FIRST_CASES
 
 
 class Calibration:
@@ -41,7 +42,7 @@ class Calibration:
             )
         self._engine, self._cases, self._target = engine, cases, target_kl
         self._journal = Journal(folder / JOURNAL_FILE, {"model": engine.binding, "questions": cases.identity})
-        spare = len(cases) - MIN_QUESTIONS // QUESTIONS_PER_CASE
+        spare = len(cases) - FIRST_CASES
         self._fitting = min(FITTING_CASES, spare)
         self._training = min(TRAINING_CASES, (spare - self._fitting) * 2 // 3)
         self._learning = self._fitting + self._training
@@ -74,12 +75,13 @@ class Calibration:
 
         int8 = gains_from_int8(*choose_hardware(self._engine.settings))
         ladder = Ladder(replace(distiller.recipe(), int8=int8), self._target)
-        held_out = range(self._learning, len(self._cases))
+        # If the ladder drops a part of the recipe it starts again, on the first held-out cases if no others are left.
+        held_out = range(self._learning, len(self._cases) + FIRST_CASES)
         for index, row in enumerate(rows("Trying ratios", held_out, partial(self._climb, ladder)), held_out.start):
             ladder.add(row)
-            if index + 1 == len(journal.rows) and not ladder.wanted():
+            self.finished = not ladder.wanted() or (index + 1 >= len(self._cases) and bool(ladder.curve()))
+            if self.finished and index + 1 == len(journal.rows):
                 break
-        self.finished = not ladder.wanted() or len(journal.rows) == len(self._cases)
         if not (curve := ladder.curve()):
             return None
         made_for = {"model": self._engine.model, "binding": self._engine.binding}
@@ -87,6 +89,8 @@ class Calibration:
 
     @contextmanager
     def _stored(self, index: int) -> Iterator[Case]:
+        if index >= len(self._cases):
+            index += self._learning - len(self._cases)
         case = self._cases.case(index, LENGTHS[index % len(LENGTHS)] if index < self._learning else 1.0)
         self._engine.compute(case.passages)
         try:
