@@ -14,7 +14,7 @@ from ragcache.fusion.context import Context
 
 DEPTHS = (0.125, 0.44)
 """The part of the model's layers in which such sinks draw attention."""
-SHARE = 0.02
+SHARE = 0.04
 REACH = 1024
 """The prompt's own first sink serves about this many tokens, so they add none to the count."""
 

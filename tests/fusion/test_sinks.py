@@ -25,7 +25,7 @@ def test_a_small_repair_grows_most_sinks_that_a_full_prefill_has(make_engine):
         for layer in range(context.model.layers):
             context.placement.place(layer)
         stored = sinks()
-        fuse(context, replace(prefilled.plan, recipe=Recipe("sentences", 0.015)), output=False)
+        fuse(context, replace(prefilled.plan, recipe=Recipe("sentences", 0.03)), output=False)
         return true, stored, sinks()
 
     messages = rag_messages("Who?", [*sections, *reversed(sections)])
