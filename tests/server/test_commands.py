@@ -39,6 +39,20 @@ def test_a_watch_serves_its_folder(tmp_path, tiny_model):
     assert result("status", "--kb", tmp_path / "kb")["documents"] == 1
 
 
+def test_a_waiting_command_stops_whichever_thread_gets_the_signal():
+    code = """
+import signal, threading
+from ragcache_app.cli.common import pause
+signal.signal(signal.SIGTERM, signal.default_int_handler)
+try:
+    threading.Timer(0.5, signal.raise_signal, [signal.SIGTERM]).start()
+    pause()
+except KeyboardInterrupt:
+    print("stopped")
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=PATIENCE) == "stopped\n"
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, ragcache_app.cli; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

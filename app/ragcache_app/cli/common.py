@@ -1,11 +1,13 @@
-"""What the commands share: options, opening the knowledge base, output and progress."""
+"""What the commands share: options, opening the knowledge base, waiting, output and progress."""
 
 import dataclasses
 import json
+import math
 import os
 import re
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -76,6 +78,13 @@ def open_cache(
 
             stack.enter_context(Server(rag))
         yield rag
+
+
+def pause(seconds: float = math.inf) -> None:
+    """Sleeps in short steps: a signal that the system hands to another thread does not wake this one."""
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, 0.2))
 
 
 def exit_status(error: RagCacheError) -> int:

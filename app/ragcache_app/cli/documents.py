@@ -2,7 +2,6 @@
 
 import sys
 import textwrap
-import time
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -24,6 +23,7 @@ from ragcache_app.cli.common import (
     TopK,
     key_values,
     open_cache,
+    pause,
     place,
     print_json,
     progress_bars,
@@ -168,7 +168,7 @@ def follow(
             if once:
                 return
             first = False
-            time.sleep(interval)
+            pause(interval)
 
 
 def search(

@@ -3,7 +3,6 @@
 import os
 import secrets
 import sys
-import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -21,6 +20,7 @@ from ragcache_app.cli.common import (
     Model,
     QdrantUrl,
     open_cache,
+    pause,
     print_json,
     say,
     show,
@@ -75,7 +75,7 @@ def serve(
             else:
                 show(f"Page      {url}\nOpenAI    {url}/v1\nAPI docs  {url}/docs")
             try:
-                threading.Event().wait()
+                pause()
             finally:
                 say("Finishing the running requests. Press Ctrl-C again to cut them short.")
 
