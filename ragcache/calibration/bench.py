@@ -115,6 +115,7 @@ class Benchmark:
         elif any(arm.name == "other-dtype" for arm in self._arms):
             raise InputError("The other-dtype control needs the embedded backend. Leave it out.")
         # Long enough to be fused, since the first fusion may prepare weights of its own.
+        # There is an eighth to spare: in a prompt, a token at a copy's edge may merge with its neighbour and not count.
         passage = question.passages[0][:200]
         copies = 2 + MIN_FUSED_TOKENS * 9 // 8 // max(1, len(self._engine.prompts.chunk_tokens(passage).ids))
         self._measure(replace(question, passages=[passage] * copies), self._templates[0], self._arms)

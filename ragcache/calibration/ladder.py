@@ -38,9 +38,10 @@ class Ladder:
 
     def wanted(self) -> dict[str, Recipe]:
         """What to measure on the next case, by label. Empty once the choice is clear."""
+        dropped = self._dropped
         if not (curve := self.curve()):
             controls = [self._rung(CHECKS[name].ratio, [name]) for name in CHECKS if getattr(self._fitted, name)]
-            return dict([*controls, *(self._rung(ratio, self._dropped) for ratio in RATIOS)])
+            return dict([*controls, *(self._rung(ratio, dropped) for ratio in RATIOS)])
         sure = next((setting for setting in curve if setting.meets(self._target)), curve[-1])
         cheaper = [setting for setting in curve if setting.ratio < sure.ratio and setting.kl_low <= self._target]
         in_doubt = [setting for setting in cheaper if setting.questions < ENOUGH_QUESTIONS]
@@ -48,11 +49,12 @@ class Ladder:
         # A few questions may have missed the rare answer that goes far wrong, so a pass has to hold up.
         if sure.questions < min((setting.questions for setting in chosen), default=ENOUGH_QUESTIONS):
             chosen.append(sure)
-        return dict(self._rung(setting.ratio, self._dropped) for setting in chosen)
+        return dict(self._rung(setting.ratio, dropped) for setting in chosen)
 
     def curve(self) -> list[Setting]:
         """Empty until every ratio has been measured."""
-        measured = {ratio: self._measured[self._rung(ratio, self._dropped)[0]] for ratio in RATIOS}
+        dropped = self._dropped
+        measured = {ratio: self._measured[self._rung(ratio, dropped)[0]] for ratio in RATIOS}
         if min(map(len, measured.values())) < MIN_QUESTIONS:
             return []
         return [

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from ragcache.fusion.protocol import Attention, Model, send
+from ragcache.fusion.protocol import Attend, Attention, Model, send
 
 TILE_ROWS = 64
 GPU_TILE_ROWS = 1024
@@ -18,6 +18,12 @@ def causal(positions: Tensor, model: Model, end: int) -> Attention:
     if len(positions) == end and not _products_win(model):
         return partial(_attend, causal=True)
     return model.kernels.causal(positions, model)
+
+
+def among_themselves(model: Model, count: int) -> Attend:
+    """For a pass over a text's first `count` tokens, which needs no cache."""
+    attention = causal(torch.arange(count), model, count)
+    return lambda new: attention(new.queries, new.keys, new.values, new.scale)
 
 
 def _products_win(model: Model) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ragcache.fusion.attention import causal, last_rows_weights
+from ragcache.fusion.attention import among_themselves, causal, last_rows_weights
 from ragcache.fusion.plan import Framing
 from ragcache.fusion.protocol import Model, Projections
 from ragcache.store.entry import ANCHOR_SHARE, Entry
@@ -33,14 +33,13 @@ class Encoder:
     def __init__(self, model: Model, framing: Framing) -> None:
         self.model, self.framing = model, framing
         self._lead_in: list[tuple[Tensor, Tensor]] = []
-        positions = torch.arange(len(framing.lead_in))
-        attention = causal(positions, model, len(positions))
+        plain = among_themselves(model, len(framing.lead_in))
 
-        def attend(new: Projections) -> Tensor:
+        def attend(new: Projections) -> Tensor | None:
             self._lead_in.append((new.keys.clone(), new.values.clone()))
-            return attention(new.queries, new.keys, new.values, new.scale)
+            return plain(new)
 
-        model.run(torch.tensor(framing.lead_in), positions, attend)
+        model.run(torch.tensor(framing.lead_in), torch.arange(len(framing.lead_in)), attend)
 
     def encode(self, chunks: Sequence[Sequence[int]]) -> list[Entry]:
         """Runs all chunks in one pass, packed end to end with no padding."""

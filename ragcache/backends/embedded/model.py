@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from ragcache.backends.embedded.hardware import gains_from_int8
 from ragcache.backends.embedded.int8 import Int8Layers
 from ragcache.checkpoint import Checkpoint
-from ragcache.fusion.attention import causal
+from ragcache.fusion.attention import among_themselves
 from ragcache.fusion.kernels import choose_kernels
 from ragcache.fusion.protocol import Attend, PassEnded, Projections, call_attend, send
 from ragcache.fusion.rotation import Rotation
@@ -105,13 +105,8 @@ class TransformersModel:
 
     @cached_property
     def _int8(self) -> Int8Layers:
-        positions = torch.arange(len(self._sample))
-        attention = causal(positions, self, len(positions))
-
-        def attend(new: Projections) -> Tensor:
-            return attention(new.queries, new.keys, new.values, new.scale)
-
-        return Int8Layers(self._decoder, lambda: self.run_all(torch.tensor(self._sample), positions, attend))
+        tokens, attend = torch.tensor(self._sample), among_themselves(self, len(self._sample))
+        return Int8Layers(self._decoder, lambda: self.run_all(tokens, torch.arange(len(tokens)), attend))
 
 
 def _last_row(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
