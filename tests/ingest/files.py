@@ -24,8 +24,8 @@ def _saved(document):
     return file.getvalue()
 
 
-def pdf(*pages, password=None):
-    """A page that is None holds only a picture."""
+def pdf(*pages, password=None, padding=0):
+    """A page that is None holds only a picture. `padding` is bytes of compressed blank space in the last."""
     document = fpdf.FPDF()
     document.set_font("helvetica")
     for text in pages:
@@ -34,6 +34,8 @@ def pdf(*pages, password=None):
             document.image(Image.new("L", (8, 8)))
         else:
             document.multi_cell(0, text=text)
+    if padding:
+        document.pages[document.page].contents += b" " * padding
     if password:
         document.set_encryption(owner_password=password, user_password=password)
     return bytes(document.output())

@@ -209,16 +209,24 @@ def test_an_unreadable_file_has_its_reason_on_one_line(name, content, reason):
         ("MAX_PLAIN_FILE_BYTES", "a.md", PROSE),
         ("office.MAX_UNPACKED_BYTES", "a.docx", word()),
         ("pdf.MAX_PAGES", "a.pdf", pdf("1", "2", "3")),
+        ("pdf.MAX_TEXT_BYTES", "a.pdf", pdf("Text.")),
         ("html.MAX_TAGS", "a.html", HTML),
         ("html.MAX_TABLE_CELLS", "a.html", HTML),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_each_limit_refuses(monkeypatch, limit, name, content):
     read(name, content)
     monkeypatch.setattr(f"ragcache_ingest.readers.{limit}", 2)
     with pytest.raises(UnreadableFileError, match="over the limit"):
         read(name, content)
+
+
+def test_a_small_pdf_that_unpacks_past_the_memory_limit_is_refused(monkeypatch):
+    monkeypatch.setattr("ragcache_ingest.readers.pdf.MAX_MEMORY_BYTES", 2**26)
+    assert read("a.pdf", pdf("Text.", padding=2**20)).text.strip() == "Text."
+    with pytest.raises(UnreadableFileError, match="over the limit of 64 MiB"):
+        read("a.pdf", pdf("Text.", padding=2**26))
 
 
 def test_a_small_file_whose_text_would_be_huge_is_refused():
