@@ -22,6 +22,9 @@ REACH = 1024
 def likely_sinks(context: Context) -> Tensor:
     """Indices into `context.placed`, on the device; the same on every rank."""
     model, placement, lengths = context.model, context.placement, []
+    count = math.ceil(SHARE * (len(placement.slots) - REACH))
+    if count <= 0:
+        return placement.slots[:0]
     first, last = (depth * model.layers for depth in DEPTHS)
     for layer in range(int(first), max(int(last), int(first) + 1)):
         placement.place(layer)
@@ -29,4 +32,4 @@ def likely_sinks(context: Context) -> Tensor:
         lengths.append(torch.linalg.vector_norm(values, dim=-1, dtype=torch.float32).mean(0)[placement.slots])
     sizes = model.all_ranks(torch.stack(lengths)[None]).mean(0)
     smallest = (sizes / sizes.mean(1, keepdim=True)).amin(0)
-    return smallest.topk(math.ceil(SHARE * max(0, len(smallest) - REACH)), largest=False).indices
+    return smallest.topk(count, largest=False).indices
