@@ -101,4 +101,5 @@ class Server:
         for server in self._running:
             server.should_exit, server.force_exit = True, force
         for stopped in self._running.values():
-            stopped.wait()
+            while not stopped.wait(0.2):  # in steps, or a signal that another thread was handed would wait too
+                pass
