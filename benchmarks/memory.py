@@ -31,7 +31,7 @@ def main():
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         for order in range(3):
             messages = short_answer_prompt("ask", question.text, question.shuffled(order))
-            trial = run_engine(engine, messages, question.passages, None, policy="qcfuse")
+            trial = run_engine(engine, messages, question.passages, None, policy="auto")
         stored = engine.backend.figures()["bytes"]["memory"] / 2**20
         copy = engine.backend.runner._workspace.kv[:, :, :, : trial.prompt_tokens].nbytes / 2**20
         peak = mebibytes("VmHWM")
