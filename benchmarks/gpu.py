@@ -95,7 +95,7 @@ def check_equality(shape, device):
     bench = Bench(random_network(shape, device, torch.float32, layers=3), chunks=4, chunk_tokens=200)
     bench.model.max_rows = 500
     for entries in (bench.on_device, bench.on_host):
-        torch.testing.assert_close(bench.fused(entries, Recipe("qcfuse", 1.0)), bench.full(), atol=1e-3, rtol=0)
+        torch.testing.assert_close(bench.fused(entries, Recipe("sentences", 1.0)), bench.full(), atol=1e-3, rtol=0)
     print(f"Ratio 1.0 equals full prefill, with {bench.model.kernels.name} kernels.")
 
 
@@ -118,7 +118,7 @@ def main(arguments=None):
         print(f"{len(bench.tokens):,} tokens, {name}, {bench.model.kernels.name} kernels: full prefill {full:.1f} ms")
         for place, entries in (("device", bench.on_device), ("host", bench.on_host)):
             for ratio in (0, 0.15, 0.5):
-                fused = milliseconds(partial(bench.fused, entries, Recipe("qcfuse", ratio)))
+                fused = milliseconds(partial(bench.fused, entries, Recipe("sentences", ratio)))
                 print(f"  KV in {place:6} memory, ratio {ratio:<4} {fused:8.1f} ms {full / fused:6.2f}x")
 
 

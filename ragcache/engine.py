@@ -218,7 +218,7 @@ class Engine:
             texts = list(dict.fromkeys(text for text, _ in prompt.chunks))
             missing = [text for text in texts if span_id(text) in reuse.missing]
             on_use([text for text in texts if text not in missing], missing)
-        policy = request.plan.recipe.selector if request.plan else "exact"
+        policy = request.options.policy if request.plan else "exact"
         usage = accounting.usage(prompt, reuse, count, ttft * 1000, policy, note)
         text = reply.finish()
         text, calls = reader.finish() if reader else (text, [])

@@ -8,7 +8,7 @@ from ragcache.options import Options
 MIN_FUSED_TOKENS = 512
 """With fewer recognised tokens, `auto` prefills exactly: there is little time to win."""
 
-UNCALIBRATED = Recipe("qcfuse", 0.5)
+UNCALIBRATED = Recipe("sentences", 0.5)
 
 
 def recipe_for(options: Options, calibrated: Recipe | None) -> Recipe:

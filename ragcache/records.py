@@ -30,7 +30,7 @@ class Usage:
     ttft_ms: float
     """From the call to the first token. Retrieval, tokenising, queueing, loading and probing count."""
     policy: str
-    """The policy that ran, which for `auto` is the one that it chose."""
+    """The policy that was asked for, or `exact` if nothing was fused."""
     note: str | None = None
     """Why less was reused than was asked for."""
 

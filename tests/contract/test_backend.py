@@ -47,7 +47,7 @@ def test_exact_and_a_whole_repair_give_transformers_text(engine, tiny_model):
 def test_usage_says_what_was_reused(engine, policy, share):
     answer = ask(engine, policy=policy)
     usage, stored = answer.usage, sum(cost.tokens for cost in engine.cost(PASSAGES))
-    assert (usage.policy, usage.note) == ("qcfuse" if policy == "auto" else policy, None)
+    assert (usage.policy, usage.note) == (policy, None)
     assert usage.recomputed_tokens == (4 * 32 if share is None else round(share * stored))
     assert usage.reused_tokens == stored - usage.recomputed_tokens
     assert usage.prompt_tokens == stored + usage.fresh_tokens

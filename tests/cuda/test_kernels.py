@@ -61,7 +61,7 @@ def test_keys_past_the_last_position_are_never_read(positions):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("selector", ["qcfuse", "cacheblend", "block"])
+@pytest.mark.parametrize("selector", ["sentences", "qcfuse", "cacheblend", "block"])
 def test_a_fusion_gives_the_plain_paths_logits(selector):
     bench, results = tiny_bench(), []
     for each in (TUNED._replace(layers_at_once=2), PLAIN):
@@ -115,7 +115,7 @@ def test_other_lengths_neither_wait_nor_compile():
         bench = Bench(network, chunks=3, chunk_tokens=tokens)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            bench.fused(bench.on_host, Recipe("qcfuse", 0.3))
+            bench.fused(bench.on_host, Recipe("sentences", 0.3))
         finally:
             torch.cuda.set_sync_debug_mode("default")
         compiled.append([len(program.device_caches[0][0]) for program in (programs.attend, programs.receive)])

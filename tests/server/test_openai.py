@@ -41,7 +41,7 @@ def test_stored_chunks_are_reused_with_no_option_at_all(api, rag):
     rag.upsert("long.md", article(*range(10, 40)))
     system = {"role": "developer", "content": [{"type": "text", "text": article(*reversed(range(10, 40)))}]}
     reply = chat(api, [system, {"role": "user", "content": "Which?"}], max_tokens=1)
-    assert reply.ragcache["policy"] == "qcfuse"
+    assert reply.ragcache["policy"] == "auto"
     assert reply.usage.prompt_tokens_details.cached_tokens > reply.usage.prompt_tokens / 3
 
 

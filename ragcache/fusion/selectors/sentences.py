@@ -1,4 +1,4 @@
-"""The selector of a calibrated `auto`: the sentences that the question and the prompt's last token look at.
+"""The selector of `auto`: the sentences that the question and the prompt's last token look at.
 
 The question finds the passage in the middle layers, and the last token finds the words to copy in later ones.
 Tokens that may become attention sinks rank above them all.
