@@ -1,6 +1,9 @@
 """Lines a stored chunk's tokens up with a prompt's."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
+from itertools import takewhile
+from operator import eq
 from typing import NamedTuple
 
 from ragcache.prompt.tokens import Tokens
@@ -23,15 +26,14 @@ def align(prompt: Tokens, chunk: Tokens, at: int, free: range) -> Alignment | No
     if not chunk.ids:
         return None
     middle = chunk.starts[len(chunk.ids) // 2]
-    start = end = bisect_left(prompt.starts, at + middle)
-    shift = start - bisect_left(chunk.starts, middle)
+    here, own = bisect_left(prompt.starts, at + middle), bisect_left(chunk.starts, middle)
+    if not free.start <= here <= free.stop:
+        return None
+    before = shared_length(prompt.ids[max(free.start, here - own) : here][::-1], chunk.ids[:own][::-1])
+    after = shared_length(prompt.ids[here : min(free.stop, here + len(chunk.ids))], chunk.ids[own:])
+    return Alignment(here - before, here + after, own - before) if before or after else None
 
-    def shared(position: int) -> bool:
-        inside = position in free and 0 <= position - shift < len(chunk.ids)
-        return inside and prompt.ids[position] == chunk.ids[position - shift]
 
-    while shared(end):
-        end += 1
-    while shared(start - 1):
-        start -= 1
-    return Alignment(start, end, start - shift) if start < end else None
+def shared_length(first: Iterable[int], second: Iterable[int]) -> int:
+    """How many tokens both begin with."""
+    return sum(takewhile(bool, map(eq, first, second)))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import TYPE_CHECKING
+
+from ragcache.prompt.align import shared_length
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +20,7 @@ class _Prefix:
     kv: Tensor
 
     def shared_with(self, tokens: list[int]) -> int:
-        return sum(takewhile(bool, map(int.__eq__, self.tokens, tokens)))
+        return shared_length(self.tokens, tokens)
 
 
 class PrefixCache:
