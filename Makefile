@@ -1,4 +1,5 @@
 PYTHON ?= python3
+SGLANG_PYTHON ?= python3.12
 BIN := .venv/bin
 
 .PHONY: install demo serve test test-sglang lint
@@ -25,10 +26,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# SGLang needs a torch of its own, so it gets an environment of its own (6 GB).
+# SGLang needs an older Python and its own torch, so it gets an environment of its own (6 GB).
 .venv-sglang/installed: tests/sglang/requirements.txt tests/sglang/cpu_platform/pyproject.toml pyproject.toml
-	$(PYTHON) -m venv .venv-sglang
-	.venv-sglang/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1
+	$(SGLANG_PYTHON) -m venv .venv-sglang
+	.venv-sglang/bin/pip install --quiet torch==2.15.0 torchvision==0.29.2
 	.venv-sglang/bin/pip install --quiet --no-deps -r tests/sglang/requirements.txt -e tests/sglang/cpu_platform -e .
 	touch $@
 

@@ -4,20 +4,19 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import TypeVar
 
 from ragcache.errors import InputError, RagCacheError
 from ragcache.records import Answer
 from ragcache.stream import Stream
-
-T = TypeVar("T")
 
 WINDOW = 64
 """How many prompts are searched together for the chunks that they share."""
 IN_FLIGHT = 32
 
 
-def answer_all(items: Iterable[T], expect: Callable[[list[T]], None], start: Callable[[T], Stream]) -> Iterator[Answer]:
+def answer_all[T](
+    items: Iterable[T], expect: Callable[[list[T]], None], start: Callable[[T], Stream]
+) -> Iterator[Answer]:
     """Answers in order. An item that is refused raises after the answers before it; leaving the loop stops the rest."""
     running: deque[Stream] = deque()
     remaining, refusal = iter(items), None

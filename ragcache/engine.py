@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing
 from functools import partial
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,8 +95,8 @@ class Engine:
     def compute(self, texts: Iterable[str], progress: Callable[[int], None] | None = None) -> int:
         """Stores KV for the texts that lack it, and returns the tokens computed. Queries run between its batches."""
         report = progress or (lambda count: None)
-        computed, remaining = 0, iter(texts)
-        while page := list(islice(remaining, LOOKUP_TEXTS)):
+        computed = 0
+        for page in batched(texts, LOOKUP_TEXTS):
             wanted = {self.key(text): text for text in page if self._storable(text)}
             lacking = self.backend.lacking(list(wanted))
             report(len(page) - len(lacking))

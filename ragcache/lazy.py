@@ -2,13 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-class once(Generic[T]):
-    """A `cached_property` that threads never compute twice, which the standard one allows from Python 3.12 on."""
+class once[T]:
+    """A `cached_property` that threads never compute twice, as they may the standard one."""
 
     def __init__(self, build: Callable[[Any], T]) -> None:
         self._build, self._name = build, build.__name__

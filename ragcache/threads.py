@@ -2,12 +2,9 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def on_brief_thread(work: Callable[[], T]) -> T:
+def on_brief_thread[T](work: Callable[[], T]) -> T:
     """Runs PyTorch work on a thread that then ends.
 
     A thread keeps its OpenMP team for life. While there are two, both sleep between operations instead of spinning,

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from ragcache.backends.embedded.decoding import WorkspaceDecoding
 from ragcache.calibration.cases import Case
@@ -14,8 +13,6 @@ from ragcache.fusion.placement import Piece
 from ragcache.fusion.plan import Plan
 from ragcache.options import Options
 from ragcache.prompt.recognise import Recogniser
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class Prefilled:
         return Context(model, workspace, self.tokens, self.pieces[0].start, self.pieces, drift)
 
 
-def each_prefilled(engine: Engine, case: Case, look: Callable[[Prefilled], T]) -> list[T]:
+def each_prefilled[T](engine: Engine, case: Case, look: Callable[[Prefilled], T]) -> list[T]:
     """Calls `look` on the model's thread. The case's KV must be stored, on the embedded backend."""
     seen = []
 

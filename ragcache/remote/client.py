@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 from pydantic import TypeAdapter
@@ -22,8 +22,6 @@ from ragcache.options import Message, Options
 from ragcache.records import Answer, Hit
 from ragcache.remote.connection import Connection, NotFoundError, encode
 from ragcache.stream import Emit, Stream
-
-T = TypeVar("T")
 
 BATCH_BYTES = 8 * 2**20
 MAX_STREAMS = 256
@@ -131,7 +129,7 @@ class RemoteRagCache(Interface):
             response.close()
             raise
 
-    def _run(self, kind: type[T], path: str, progress: Progress | None, **body: Any) -> T:
+    def _run[T](self, kind: type[T], path: str, progress: Progress | None, **body: Any) -> T:
         with closing(self._server.stream(path, **body)) as response:
             events = self._server.events(response)
             while "result" not in (event := next(events)):
@@ -164,12 +162,12 @@ class _RemoteStream(Stream):
         return _parse(Answer, event["answer"])
 
 
-def _parse(kind: type[T], value: Any) -> T:
+def _parse[T](kind: type[T], value: Any) -> T:
     parsed: T = _adapter(kind).validate_python(value)  # type: ignore[arg-type]
     return parsed
 
 
-def _batches(items: Iterable[T]) -> Iterator[tuple[list[T], bool]]:
+def _batches[T](items: Iterable[T]) -> Iterator[tuple[list[T], bool]]:
     """Lists that each fit a request, and whether each is the last. There is always one."""
     batch: list[T] = []
     size = 0
