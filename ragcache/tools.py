@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
-from os.path import commonprefix
 from typing import Any
 
 from ragcache.errors import InputError
@@ -11,6 +10,7 @@ from ragcache.options import Message, Options
 from ragcache.prompt.template import render
 from ragcache.prompt.tokens import Tokeniser
 from ragcache.records import ToolCall
+from ragcache.sequences import shared_length
 from ragcache.stream import Emit
 
 Syntax = dict[str, Any]
@@ -61,8 +61,9 @@ class CallFormat:
             calls: list[tuple[str, dict[str, Any]]] = [("a", {}), ("b", {})]
         else:
             calls = [(allowed[0]["name"], arguments) for arguments in _unlike_arguments(allowed[0].get("parameters"))]
+        one, other = self._spell(*calls[0]), self._spell(*calls[-1])
         # Stops short of a brace or a space, which tokenizers merge with what follows it.
-        return commonprefix([self._spell(*call) for call in calls]).rstrip(" {")  # noqa: RUF071 - these are not paths
+        return one[: shared_length(one, other)].rstrip(" {")
 
     def reader(self, options: Options, emit: Emit) -> "CallReader":
         return CallReader(self, options.tools or [], self.opening(options), emit)
@@ -73,7 +74,7 @@ class CallFormat:
         turn: list[Message] = [*_ASKING, {"role": "assistant", "content": "", "tool_calls": [call]}]
         text = render(self.tokeniser, turn, self._template, _TOOLS, closed=True).text
         plain = render(self.tokeniser, [*_ASKING, {"role": "assistant", "content": "\0"}], self._template, closed=True)
-        return text[len(commonprefix([self._asking, text])) :].removesuffix(plain.text.partition("\0")[2])  # noqa: RUF071
+        return text[shared_length(self._asking, text) :].removesuffix(plain.text.partition("\0")[2])
 
 
 class CallReader:

@@ -95,9 +95,8 @@ def walk(root: Path, under: str, start: Path, exclude: Globs) -> Listing:
 
 
 def _is_own_file(entry: os.DirEntry[str], root: Path, exclude: Globs) -> bool:
-    if not entry.is_symlink():
-        return entry.is_file()
-    target = Path(os.path.realpath(entry.path))
-    if is_private(target, root) or exclude.match(id_part(target.relative_to(root).as_posix())):
-        return False
-    return target.is_file()
+    if entry.is_symlink():
+        target = Path(os.path.realpath(entry.path))
+        if is_private(target, root) or exclude.match(id_part(target.relative_to(root).as_posix())):
+            return False
+    return entry.is_file()  # raises for a file that is out of reach, which `Path.is_file` takes for a deleted one

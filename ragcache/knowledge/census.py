@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from ragcache.errors import LockedError
 from ragcache.knowledge.binding import Binding
-from ragcache.knowledge.folder import Folder
-from ragcache.knowledge.names import DEFAULT_COLLECTION, STATE_FILE
+from ragcache.knowledge.folder import Folder, is_knowledge_base
+from ragcache.knowledge.names import DEFAULT_COLLECTION
 from ragcache.knowledge.opening import read_settings
 from ragcache.knowledge.records import KVStatus, Status
 
@@ -47,7 +47,7 @@ def quick_status(path: Path, **arguments: Any) -> Status | None:
     """None where only an open knowledge base can tell: its Qdrant is elsewhere, it is in use, or it was cut short."""
     settings = read_settings(arguments)
     with ExitStack() as stack:
-        if not (path / STATE_FILE).exists():
+        if not is_knowledge_base(path):
             path = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         try:
             folder = stack.enter_context(closing(Folder(path)))

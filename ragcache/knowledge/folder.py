@@ -4,7 +4,7 @@ import sqlite3
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -45,6 +45,14 @@ def storage_errors(path: Path) -> Iterator[None]:
     except (OSError, sqlite3.Error) as error:
         reason = getattr(error, "strerror", None) or error
         raise StorageError(f"{path} cannot be used ({reason}): check its free space and permissions.") from error
+
+
+def is_knowledge_base(path: Path) -> bool:
+    """Raises StorageError for a folder that cannot be read, which `Path.exists` would take for an empty one."""
+    with storage_errors(path), suppress(FileNotFoundError, NotADirectoryError):
+        (path / STATE_FILE).stat()
+        return True
+    return False
 
 
 class Folder:

@@ -1,12 +1,10 @@
 """Lines a stored chunk's tokens up with a prompt's."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
-from itertools import takewhile
-from operator import eq
 from typing import NamedTuple
 
 from ragcache.prompt.tokens import Tokens
+from ragcache.sequences import shared_length
 
 
 class Alignment(NamedTuple):
@@ -32,8 +30,3 @@ def align(prompt: Tokens, chunk: Tokens, at: int, free: range) -> Alignment | No
     before = shared_length(prompt.ids[max(free.start, here - own) : here][::-1], chunk.ids[:own][::-1])
     after = shared_length(prompt.ids[here : min(free.stop, here + len(chunk.ids))], chunk.ids[own:])
     return Alignment(here - before, here + after, own - before) if before or after else None
-
-
-def shared_length(first: Iterable[int], second: Iterable[int]) -> int:
-    """How many tokens both begin with."""
-    return sum(takewhile(bool, map(eq, first, second)))

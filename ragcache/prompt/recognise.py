@@ -3,8 +3,9 @@
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from os.path import commonprefix
 from typing import NamedTuple
+
+from ragcache.sequences import shared_length
 
 MIN_SPAN_CHARS = 32
 """Shorter texts are never recognised: they save nothing, and would match by chance."""
@@ -70,5 +71,5 @@ def _longest_prefix(texts: list[str], rest: str) -> str | None:
     while at := bisect_right(texts, rest):
         if rest.startswith(texts[at - 1]):
             return texts[at - 1]
-        rest = commonprefix([rest, texts[at - 1]])  # noqa: RUF071 - these are not paths
+        rest = rest[: shared_length(rest, texts[at - 1])]
     return None

@@ -65,6 +65,13 @@ def test_a_dry_run_and_status_create_nothing(run, docs, tmp_path):
     assert not (tmp_path / "kb").exists()
 
 
+@pytest.mark.parametrize("command", [["status"], ["search", "anything"]])
+def test_a_folder_that_is_out_of_reach_is_not_called_empty(run, tmp_path, command):
+    (tmp_path / "kb").symlink_to("kb")
+    code, _, (line,) = run(*command)
+    assert code and "cannot be used" in line
+
+
 def test_wrong_use_is_one_line_and_loses_nothing(run, docs):
     def refused(*arguments):
         code, out, (line,) = run(*arguments)

@@ -187,7 +187,7 @@ def zipped(members):
         ("cut.pdf", pdf("Text.")[:200], "broken"),
         ("cut.docx", word()[:2000], "broken"),
         ("other.xlsx", zipped({"a": "b"}), "broken"),
-        ("a.json", '{"a": 1,\n}}', "line 2"),
+        ("a.json", '{"a": 1,\n"b"}', "line 2"),
         ("a.jsonl", "{}\n{}\n{", "line 3"),
         ("deep.json", "[" * 100_000, "broken"),
         ("a.csv", 'a,b\n1,"2\n3,4\n', "mend its quotes"),

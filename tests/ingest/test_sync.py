@@ -113,6 +113,14 @@ def test_a_folder_that_cannot_be_listed_deletes_nothing(rag, docs, monkeypatch, 
     assert "Permission denied" in error.reason
 
 
+def test_a_link_that_cannot_be_followed_keeps_its_document(rag, docs):
+    sync(rag, docs)
+    (docs / "a.md").unlink()
+    (docs / "a.md").symlink_to("x" * 300)  # an error other than absence, which even root gets
+    (error,) = sync(rag, docs).errors
+    assert (error.path, len(ids(rag))) == (str(docs / "a.md"), 2)
+
+
 def test_a_missing_root_deletes_nothing_and_the_others_go_on(rag, docs, tmp_path):
     sync(rag, docs)
     shutil.rmtree(docs)

@@ -1,10 +1,10 @@
 """A stored document with new text, keeping what the edit did not touch."""
 
 from dataclasses import replace
-from os.path import commonprefix
 
 from ragcache.knowledge.headings import heading_sections
 from ragcache.knowledge.records import Document, Section
+from ragcache.sequences import shared_length
 
 
 def edited(stored: Document, text: str) -> Document:
@@ -18,8 +18,8 @@ def edited(stored: Document, text: str) -> Document:
 def _moved(stored: Document, text: str) -> list[Section]:
     """Pages and sheets move with their text. Where an edit spans several, it gets no label rather than a wrong one."""
     old, sections = stored.text, stored.sections or []
-    start = len(commonprefix([old, text]))  # noqa: RUF071 - these are not paths
-    end = len(old) - len(commonprefix([old[start:][::-1], text[start:][::-1]]))  # noqa: RUF071
+    start = shared_length(old, text)
+    end = len(old) - shared_length(reversed(old[start:]), reversed(text[start:]))
     before = [one for one in sections if one.start <= start]
     after = [
         replace(one, start=one.start + len(text) - len(old)) for one in sections[len(before) :] if one.start >= end

@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ragcache.prompt.align import shared_length
+from ragcache.sequences import shared_length
 
 if TYPE_CHECKING:
     from torch import Tensor
