@@ -89,8 +89,8 @@ class Engine:
 
     def warm_up(self) -> None:
         """Loads the model now, rather than for the first request."""
-        _ = self.prompts, self.calibrated
-        self.backend.warm_up()
+        _ = self.prompts
+        self.backend.warm_up(self.calibrated)
 
     def compute(self, texts: Iterable[str], progress: Callable[[int], None] | None = None) -> int:
         """Stores KV for the texts that lack it, and returns the tokens computed. Queries run between its batches."""

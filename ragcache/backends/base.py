@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ragcache.fusion.plan import Framing, Plan, Reuse
+from ragcache.fusion.plan import Framing, Plan, Recipe, Reuse
 from ragcache.options import Options
 from ragcache.store.keys import Key
 
@@ -50,8 +50,8 @@ class Backend(Protocol):
     @property
     def identity(self) -> Identity: ...
 
-    def warm_up(self) -> None:
-        """Does now what the first request would otherwise wait for."""
+    def warm_up(self, recipe: Recipe | None) -> None:
+        """Does now what the first request with `recipe` would otherwise wait for."""
 
     def lacking(self, keys: Sequence[Key]) -> list[Key]: ...
 

@@ -62,6 +62,14 @@ def test_a_real_model_keeps_its_answer(make_engine):
     assert 0 < token_divergences(precise, rough).mean() < 0.005
 
 
+def test_warming_up_leaves_no_weights_to_copy(make_engine, monkeypatch):
+    engine = make_engine(model=SMALL_MODEL)
+    engine.warm_up()
+    monkeypatch.delattr(Int8Layers, "__init__")
+    engine.compute(STORED)
+    assert not torch.equal(logits(engine, INT8), logits(engine, FLOAT))
+
+
 def test_the_prefix_cache_and_a_whole_repair_stay_exact(make_engine, tiny_model):
     engine, recipe = make_engine(), Recipe("sentences", 0.3, int8=True)
     engine.compute(STORED)

@@ -90,7 +90,8 @@ def demo(
     with open_cache(kb, missing="create", model=model, backend=backend) as rag:
         with progress_bars() as bar:
             FolderSync(rag, [DOCUMENTS], name="demo").run(progress=bar("Computing KV"))
-        rag.ask(question, k=1, max_tokens=1, prefix_cache=False)  # loads the models, so that neither timing does
+        # Loads the models and the int8 weights, so that neither timing does. With a ratio, even one chunk is fused.
+        rag.ask(question, k=1, ratio=0.5, max_tokens=1, prefix_cache=False)
         stream = rag.stream_ask(question, k=12, policy=policy, ratio=ratio, max_tokens=48, prefix_cache=False)
         if not as_json:
             show(f"{question}\n")

@@ -94,6 +94,7 @@ def _prepare(rag: "RagCache", demo: bool) -> None:
     from ragcache_app.server.documents import load_demo
 
     say(f"Loading {rag.model}.")
+    rag.engine.warm_up()
     rag.complete("Hello", max_tokens=1, prefix_cache=False)
     if demo and not rag.status().documents:
         say("Computing the KV of the sample documents.")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ragcache.backends.base import Identity, Request
 from ragcache.backends.embedded.prefixes import PrefixCache
-from ragcache.fusion.plan import Framing, Reuse
+from ragcache.fusion.plan import Framing, Recipe, Reuse
 from ragcache.lazy import once
 from ragcache.settings import DEFAULT_MODEL, EngineSettings
 from ragcache.store.keys import Key, fingerprint
@@ -74,8 +74,8 @@ class EmbeddedBackend:
             self.store.attach(device, self._settings.device_budget)
         return Runner(self.checkpoint, device, dtype, self.store, self._prefixes)
 
-    def warm_up(self) -> None:
-        self.executor.submit(lambda: self.runner).result()
+    def warm_up(self, recipe: Recipe | None) -> None:
+        self.executor.submit(lambda: self.runner.warm_up(recipe)).result()
 
     def lacking(self, keys: Sequence[Key]) -> list[Key]:
         return self.store.lacking(keys)

@@ -60,7 +60,7 @@ class TransformersModel:
         """Set by another thread, it ends the pass at the next layer with `CancelledError`."""
 
     def run(self, tokens: Tensor, positions: Tensor, attend: Attend, rough: int = 0) -> Tensor | None:
-        precision = self._int8.used_for(rough) if rough else nullcontext()
+        precision = self.int8.used_for(rough) if rough else nullcontext()
         # The last layer's MLP gets the last row alone. Its result broadcasts over the others, which nobody reads.
         with precision, self._decoder.layers[-1].mlp.register_forward_pre_hook(_last_row):
             hidden = self.run_all(tokens, positions, attend)
@@ -104,7 +104,7 @@ class TransformersModel:
         return part
 
     @cached_property
-    def _int8(self) -> Int8Layers:
+    def int8(self) -> Int8Layers:
         tokens, attend = torch.tensor(self._sample), among_themselves(self, len(self._sample))
         return Int8Layers(self._decoder, lambda: self.run_all(tokens, torch.arange(len(tokens)), attend))
 

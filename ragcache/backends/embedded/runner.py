@@ -15,7 +15,7 @@ from ragcache.checkpoint import Checkpoint
 from ragcache.fusion.context import Context, usable_pieces
 from ragcache.fusion.encode import Encoder, seconds_per_token
 from ragcache.fusion.fuse import fuse
-from ragcache.fusion.plan import Framing, Reuse
+from ragcache.fusion.plan import Framing, Recipe, Reuse
 from ragcache.fusion.support import kv_shape, layer_windows
 from ragcache.prompt.template import LEAD_IN
 from ragcache.store.entry import DamagedEntryError, Entry
@@ -45,6 +45,12 @@ class Runner:
             self.model = TransformersModel(self._network, sample)
             if store.settings.shared_store:
                 store.seconds_per_token = seconds_per_token(self.model)
+
+    @torch.inference_mode()
+    def warm_up(self, recipe: Recipe | None) -> None:
+        if recipe and recipe.int8 and not self._checkpoint.unfusable and self.model.has_int8:
+            self.model.cancelled = threading.Event()
+            _ = self.model.int8
 
     @torch.inference_mode()
     def encode(self, framing: Framing, chunks: Sequence[Sequence[int]]) -> list[Entry]:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ragcache.backends.base import Identity, Request
 from ragcache.backends.sglang.connection import Connection, new_tokens
 from ragcache.errors import BackendError, InputError
-from ragcache.fusion.plan import Framing, Reuse
+from ragcache.fusion.plan import Framing, Recipe, Reuse
 from ragcache.lazy import once
 from ragcache.settings import EngineSettings
 from ragcache.sglang_plugin.wire import Spec
@@ -73,7 +73,7 @@ class SGLangBackend:
     def identity(self) -> Identity:
         return Identity(**{name: self._server[name] for name in Identity.__dataclass_fields__})
 
-    def warm_up(self) -> None:
+    def warm_up(self, recipe: Recipe | None) -> None:
         _ = self.checkpoint
 
     def lacking(self, keys: Sequence[Key]) -> list[Key]:
