@@ -58,13 +58,15 @@ def open_cache(
 
     If `kb` does not exist yet: create it, refuse, or stand in an empty one that leaves no trace.
     """
-    from ragcache.knowledge.folder import is_knowledge_base
     from ragcache.remote import find_owner
 
     with ExitStack() as stack:
         if owner := find_owner(kb, settings):
             yield stack.enter_context(owner)
             return
+
+        from ragcache.knowledge.folder import is_knowledge_base
+
         if missing != "create" and not is_knowledge_base(kb):
             if missing == "refuse" and not (settings.get("qdrant") or os.environ.get("RAGCACHE_QDRANT")):
                 raise InputError(f"The knowledge base {kb} is empty: run `ragcache ingest PATH`, or name another --kb.")

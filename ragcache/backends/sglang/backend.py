@@ -8,7 +8,6 @@ import time
 from collections.abc import Collection, Generator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +16,7 @@ from ragcache.backends.sglang.connection import Connection, new_tokens
 from ragcache.errors import BackendError, InputError
 from ragcache.fusion.plan import Framing, Recipe, Reuse
 from ragcache.lazy import once
+from ragcache.sequences import shared_length
 from ragcache.settings import EngineSettings
 from ragcache.sglang_plugin.wire import Spec
 from ragcache.store.keys import Key, setup_id
@@ -166,7 +166,7 @@ class SGLangBackend:
     def _cache_opening(self, opening: list[int], cached: int) -> None:
         """A fused request leaves nothing in the radix cache, so an opening that recurs is sent as an exact one."""
         previous, self._last_opening = self._last_opening, opening
-        shared = opening[: sum(takewhile(bool, map(int.__eq__, previous, opening)))]
+        shared = opening[: shared_length(previous, opening)]
         # A hit that is short only by the last, partial page would not grow by sending the same tokens again.
         if len(shared) - cached >= MIN_OPENING_TOKENS and not (cached and shared == self._sent_opening):
             self._sent_opening = shared
