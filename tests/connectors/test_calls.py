@@ -98,7 +98,10 @@ def pieces(request):
 
 
 class Endless:
-    """A model that says one word, and then waits until it is cancelled."""
+    """A model that says one word, and then waits until it is cancelled.
+
+    Cancel only once it has `begun` to wait: before that, the engine stops it between tokens, which it cannot see.
+    """
 
     def __init__(self, monkeypatch, rag):
         self.begun, self.cancelled = threading.Event(), threading.Event()
@@ -151,6 +154,7 @@ def test_a_token_arrives_while_the_model_runs_and_closing_the_stream_stops_it(ra
     model, client = Endless(monkeypatch, rag), connect(rag)
     stream = client.stream("Hello.")
     assert "tide".startswith(client.read(next(stream))[0])
+    assert model.begun.wait(PATIENCE)
     assert not model.cancelled.is_set()
     stream.close()
     assert model.cancelled.wait(PATIENCE)
@@ -160,6 +164,7 @@ async def test_closing_an_async_stream_stops_the_model(rag, connect, monkeypatch
     model, client = Endless(monkeypatch, rag), connect(rag)
     async with aclosing(await client.astream("Hello.")) as stream:
         assert "tide".startswith(client.read(await anext(stream))[0])
+        assert await asyncio.to_thread(model.begun.wait, PATIENCE)
         assert not model.cancelled.is_set()
     assert await asyncio.to_thread(model.cancelled.wait, PATIENCE)
 
