@@ -46,6 +46,24 @@ def test_outlying_channels_do_not_spoil_a_product(packed, width):
     assert_same(layers(rows), expected)
 
 
+@torch.inference_mode()
+def test_a_row_that_turns_into_a_sink_is_exact_for_the_rest_of_its_pass():
+    torch.manual_seed(0)
+    linear, usual = nn.Linear(64, 48), torch.randn(1, 200, 64)
+    turning = usual.clone()
+    turning[0, 7] *= 100
+    layers = nn.Sequential(OneDnnLinear(linear, packed=False))
+    int8 = Int8Layers(layers, lambda: layers(usual[:, :96]))
+
+    def exact_rows(rows):
+        return torch.isclose(layers(rows), linear(rows), atol=1e-4).all(-1)[0].nonzero()[:, 0].tolist()
+
+    with int8.used_for(199):
+        assert [exact_rows(rows) for rows in (usual, turning, usual)] == [[199], [7, 199], [7, 199]]
+    with int8.used_for(200):
+        assert exact_rows(usual) == []
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_architectures_stay_near_float32(make_engine, tmp_path, name):
     kind, overrides = MODELS[name]

@@ -3,12 +3,13 @@
 A few channels of a layer's input are far larger than the rest, and would use up the 8 bits. So each channel is centred
 and brought part of the way to a common size (SmoothQuant, arXiv 2211.10438), and what stands out after that is spread
 over its neighbours by a Hadamard rotation (QuaRot, arXiv 2404.00456). The weights take the inverse of all three steps.
+
+Attention sinks stay in float32. Every later token reads them, so their rounding errors do not average out.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial, reduce
 
 import torch
@@ -20,13 +21,26 @@ BLOCK = 64
 ZERO = 128
 WEIGHT_STEPS = 63
 """AVX2 adds pairs of products in 16 bits, which weights of the full 8 would overflow."""
+SINK_SIZE = 32
+"""Times the median row's. In SmolLM2-360M a token reaches 100 as it turns into a sink, and no other passes 12."""
 
 
-@dataclass
 class _Pass:
-    rough: int
-    quantised: tuple[Tensor, Tensor, Tensor] | None = None
-    """The latest input, its bytes and its steps. Queries, keys and values are all made from one input."""
+    """Quantises each input once: queries, keys and values are all made from one."""
+
+    def __init__(self, rough: int) -> None:
+        self.rough = rough
+        self._sinks = torch.zeros(rough, dtype=torch.bool)
+        self._input: Tensor | None = None
+
+    def split(self, rows: Tensor, quantiser: "_Quantiser") -> tuple[Tensor, Tensor, Tensor]:
+        """The rough rows' bytes and steps, and the indices of the rows that need float32."""
+        if rows is not self._input:
+            quantised, steps = quantiser(rows[0, : self.rough])
+            self._sinks |= steps[:, 0] > SINK_SIZE * steps.median()
+            precise = nn.functional.pad(self._sinks, (0, rows.shape[1] - self.rough), value=True)
+            self._input, self._split = rows, (quantised, steps, precise.nonzero()[:, 0])
+        return self._split
 
 
 class Int8Layers:
@@ -53,7 +67,7 @@ class Int8Layers:
 
     @contextmanager
     def used_for(self, rough: int) -> Iterator[None]:
-        """A pass's first `rough` rows are multiplied in int8, and the others as before."""
+        """A pass's first `rough` rows are multiplied in int8, each until it turns into a sink."""
         self.current = _Pass(rough)
         try:
             yield
@@ -94,14 +108,12 @@ class _Linear(nn.Module):
         current = self._layers.current
         if current is None or rows.shape[1] == 1:  # the last layer's MLP gets the last row alone
             return self._exact(rows)
-        if current.quantised is None or current.quantised[0] is not rows:
-            current.quantised = rows, *self._quantiser(rows[0, : current.rough])
-        _, quantised, steps = current.quantised
+        quantised, steps, precise = current.split(rows, self._quantiser)
         products = torch.ops.onednn.qlinear_pointwise.default(
             quantised, 1.0, ZERO, *self._weight, None, 1.0, 0, torch.float32, "none", [], ""
         )
         output = rows.new_empty(1, rows.shape[1], products.shape[1])
         torch.addcmul(self._bias, products, steps, out=output[0, : current.rough])
-        if current.rough < rows.shape[1]:
-            output[:, current.rough :] = self._exact(rows[:, current.rough :])
+        if len(precise):
+            output[:, precise] = self._exact(rows[:, precise])
         return output
